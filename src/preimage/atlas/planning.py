@@ -1,0 +1,79 @@
+"""Defaults that are drawn from the data: the tone curve, the sizes, and the margin."""
+
+import torch
+from torch import Tensor
+
+from preimage.atlas.charts import Charts
+from preimage.atlas.proving import Prover
+from preimage.atlas.settings import AtlasSettings
+from preimage.atlas.starting import first_charts, principal_components
+from preimage.atlas.tone import ToneCurve
+from preimage.errors import require
+from preimage.threat import Threat
+
+_SAMPLE = 2000
+_KEPT_VARIANCE = 0.93
+_LEAST_DIMENSIONS, _MOST_DIMENSIONS = 64, 256
+_MOST_WEIGHTS = 200_000_000
+
+
+def _sample(pixels: Tensor, count: int = _SAMPLE) -> Tensor:
+    return pixels[torch.randperm(len(pixels))[:count]]
+
+
+def _is_two_tone(pixels: Tensor) -> bool:
+    return bool(((_sample(pixels) - 0.5).abs() > 0.4).float().mean() > 0.85)
+
+
+def choose_curve(pixels: Tensor, threat: Threat | None) -> ToneCurve:
+    """Against L∞, a black ground is kept black, and the greys of line art are squeezed out."""
+    if not threat or threat.norm == "l2" or threat.radius >= 0.5:
+        return ToneCurve()
+    if _is_two_tone(pixels):
+        return ToneCurve(
+            threat.radius, min(max(threat.radius + 0.1, 0.55), 1 - threat.radius + 0.01)
+        )
+    if (_sample(pixels) < 0.02).float().mean() > 0.25:
+        return ToneCurve(threat.radius, threat.radius + 0.3)
+    return ToneCurve()
+
+
+def starting_charts(
+    pixels: Tensor,
+    curve: ToneCurve,
+    labels: Tensor,
+    classes: int,
+    threat: Threat | None,
+    given: AtlasSettings,
+) -> Charts:
+    count, size = pixels.shape
+    per_class = count // classes
+    # Where every pixel can move, the L∞ bound is exact for points, and loose for flat charts.
+    as_points = (
+        bool(threat and threat.norm == "linf") and not _is_two_tone(pixels) and per_class >= 100
+    )
+    pixels = curve(pixels)
+    basis = None
+    if (given.dimensions or (size if as_points else _LEAST_DIMENSIONS)) < size:
+        basis, shares = principal_components(pixels, given.dimensions or _MOST_DIMENSIONS)
+        enough = int((shares.cumsum(0) < _KEPT_VARIANCE).sum()) + 1
+        basis = basis[: given.dimensions or max(enough, _LEAST_DIMENSIONS)]
+    dimensions = size if basis is None else len(basis)
+    rank = given.rank
+    if rank is None:
+        rank = 0 if as_points else min(24, max(per_class - 1, 0), dimensions // 3)
+    rank = min(rank, dimensions)
+    charts = given.charts or max(
+        1, min(96, per_class // 20) if as_points else min(32, per_class // 40)
+    )
+    require(
+        classes * charts * (rank + 1) * dimensions <= _MOST_WEIGHTS,
+        f"that atlas has over {_MOST_WEIGHTS:,} weights: lower charts, rank or dimensions",
+    )
+    return first_charts(pixels, labels, classes, charts, rank, basis)
+
+
+def natural_margin(charts: Charts, curved: Tensor) -> Threat:
+    """An L2 radius that most images can have: a little under the untrained atlas's median."""
+    radii = Prover(charts.orthogonalised(), ToneCurve(), "l2", _sample(curved, 200)).radius()
+    return Threat("l2", max(float(f"{0.75 * float(radii.median()):.2g}"), 0.01))

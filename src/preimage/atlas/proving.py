@@ -1,0 +1,131 @@
+"""Proofs for whole images: screen every rival, then settle the rest, the most dangerous first."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from preimage.atlas import l2, linf
+from preimage.atlas.charts import Charts
+from preimage.atlas.pairs import Pairs
+from preimage.atlas.screening import Screen
+from preimage.atlas.tone import ToneCurve
+
+# One lost duel settles an image, or lowers its goal, so the worst rivals go first.
+_WAVES = (1, 6, None)
+_FIRST_BOX = 0.2
+_SCREEN_ELEMENTS = 1_000_000
+_PAIR_ELEMENTS = 2_000_000
+_UNIT_ROUNDOFF = 2.0**-24
+
+
+def rounding_margin(charts: Charts, pixels: Tensor, reach: Tensor) -> Tensor:
+    """`[N]`: a margin in Δ that covers the float32 rounding of the forward pass and of the proof,
+    anywhere within the L2 distance `reach [N]` of `pixels [N, n]`.
+    """
+    terms = math.sqrt(pixels.shape[1]) + math.sqrt(charts.centres.shape[1]) + charts.rank**0.5 + 8
+    largest_centre = charts.offsets[:, -1].max().sqrt()
+    size = torch.linalg.vector_norm(pixels - charts.mean, dim=1) + reach + largest_centre
+    margin: Tensor = 2 * terms * _UNIT_ROUNDOFF * (size.square() + 1)
+    return margin
+
+
+@dataclass(frozen=True)
+class _Screened:
+    own: Tensor
+    """`[N, T]`, each image's best own charts."""
+    safety: Tensor
+    """`[N, G]`, against each chart: in L2 the radius that is proved, in L∞ the box's ratio."""
+    tolerance: Tensor
+
+
+class Prover:
+    """Proves that the predictions for `pixels [N, n]` hold around them."""
+
+    def __init__(self, charts: Charts, curve: ToneCurve, norm: str, pixels: Tensor) -> None:
+        self.charts, self.curve, self.norm = charts, curve, norm
+        # An L2 proof lives behind the curve, where the threat is larger by the curve's slope.
+        self.pixels = curve(pixels) if norm == "l2" else pixels
+        self.stretch = curve.slope if norm == "l2" else 1.0
+        self.largest = math.sqrt(pixels.shape[1]) if norm == "l2" else 1.0
+        # Covers the rounding of the radius, of x + δ, and of the curve.
+        self.slack = 4 * _UNIT_ROUNDOFF * self.largest * self.stretch
+        self.labels: Tensor | None = None
+        """Unless set, those at the threat's centre: a proof shows that the image shares them."""
+
+    def certify(self, radius: float) -> Tensor:
+        goal = min(radius * self.stretch, self.largest) + self.slack
+        return self._lower(torch.full_like(self.pixels[:, 0], goal), search=False) > 0
+
+    def radius(self) -> Tensor:
+        proved = self._lower(torch.full_like(self.pixels[:, 0], self.largest), search=True)
+        return ((proved - 2 * self.slack) / self.stretch).clamp(min=0)
+
+    def _lower(self, goal: Tensor, search: bool) -> Tensor:
+        """Where `goal [N]` cannot be proved, lower it: to what can be if `search`, else to 0."""
+        # A box's centre moves with its size, so a search in L∞ screens anew for each wave.
+        is_moving = search and self.norm == "linf"
+        if is_moving:
+            scores = self.charts.scores(self.charts.coordinates(self.curve(self.pixels)))
+            self.labels = scores.argmin(1) // self.charts.per_class
+        screened = self._screen(goal * _FIRST_BOX if is_moving else goal)
+        is_settled = torch.zeros_like(screened.safety, dtype=torch.bool)
+        for count in _WAVES:
+            needed = goal if self.norm == "l2" else (goal > 0).to(goal)
+            if is_moving and count == _WAVES[0]:
+                needed = needed * torch.inf
+            elif is_moving:
+                screened = self._screen(goal)
+            safety = screened.safety.masked_fill(is_settled, torch.inf)
+            # Written so that NaN counts as open.
+            is_open = ~(safety >= needed[:, None])
+            if count is not None and count < safety.shape[1]:
+                is_open &= safety <= safety.topk(count, largest=False).values[:, -1:]
+            goal = self._wave(screened, is_open, goal, search)
+            is_settled |= is_open
+        return goal
+
+    def _screen(self, goal: Tensor) -> _Screened:
+        charts, centre, reach, widths = self.charts, self.pixels, goal, None
+        if self.norm == "linf":
+            centre, widths = self.curve.box(self.pixels, goal[:, None])
+            reach = torch.linalg.vector_norm(widths, dim=1)
+        points, tolerance = charts.coordinates(centre), rounding_margin(charts, centre, reach)
+        size, own, safety = max(16, _SCREEN_ELEMENTS // charts.offsets.numel()), [], []
+        for rows in (slice(start, start + size) for start in range(0, len(points), size)):
+            labels = None if self.labels is None else self.labels[rows]
+            screen = Screen(charts, points[rows], tolerance[rows], labels)
+            own.append(screen.own)
+            safety.append(screen.radii() if widths is None else screen.box_ratios(widths[rows]))
+        return _Screened(torch.cat(own), torch.cat(safety), tolerance)
+
+    def _wave(self, screened: _Screened, is_open: Tensor, goal: Tensor, search: bool) -> Tensor:
+        all_images, all_rivals = is_open.nonzero().unbind(1)
+        # The L∞ bound looks at each of a rival's directions in pixels.
+        images_a_pair = 2 + (self.charts.rank if self.norm == "linf" else 0)
+        elements = self.charts.rows[0].numel() + images_a_pair * self.pixels.shape[1]
+        size = max(16, _PAIR_ELEMENTS // elements)
+        for start in range(0, len(all_images), size):
+            images, rivals = all_images[start : start + size], all_rivals[start : start + size]
+            own, tolerance = screened.own[images], screened.tolerance[images]
+            pairs = Pairs(self.charts, self.pixels[images], own, rivals, tolerance)
+            proved = self._duel(pairs, goal[images], screened.safety[images, rivals], search)
+            goal = goal.scatter_reduce(0, images, proved.nan_to_num(0), "amin")
+        return goal
+
+    def _duel(self, pairs: Pairs, goal: Tensor, quick: Tensor, search: bool) -> Tensor:
+        if self.norm == "linf":
+            holds = linf.holds(pairs, self.curve, goal)
+        elif search and bool((goal == self.largest).all()):
+            holds = torch.zeros_like(goal, dtype=torch.bool)
+        else:
+            holds = l2.holds(pairs, goal, thorough=not search)
+        proved = goal * holds
+        if search and len(failed := (~holds).nonzero()[:, 0]):
+            if self.norm == "linf":
+                proved[failed] = linf.bisect(pairs[failed], self.curve, goal[failed])
+            else:
+                found = l2.largest_radius(pairs[failed], quick[failed], goal[failed])
+                proved[failed] = torch.maximum(found, quick[failed])
+        return proved

@@ -1,0 +1,112 @@
+"""The quick bounds, which clear most rivals of every image at once."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from preimage.atlas.charts import Charts
+
+_OWN_CHARTS = 4
+_REFINED_RIVALS = 32
+_BOX_ELEMENTS = 200_000
+_TINY = 1e-12
+
+
+def combine_rows(charts: Charts, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Wᵀ `weights [..., r]` for the `chosen [...]` charts: `[..., D]`."""
+    if not charts.rank:
+        return weights.new_zeros(*chosen.shape, charts.centres.shape[1])
+    index = chosen.reshape(-1, 1) * charts.rank + torch.arange(charts.rank, device=chosen.device)
+    combined = functional.embedding_bag(
+        index,
+        charts.directions.flatten(0, 1),
+        per_sample_weights=weights.flatten(0, -2),
+        mode="sum",
+    )
+    return combined.unflatten(0, chosen.shape)
+
+
+class Screen:
+    """Every chart against the best own chart, at `points [N, D]`.
+
+    A chart must lose by over `tolerance [N]`. `labels` default to the predictions at the points.
+    """
+
+    def __init__(
+        self, charts: Charts, points: Tensor, tolerance: Tensor, labels: Tensor | None = None
+    ) -> None:
+        self.charts, self.tolerance = charts, tolerance[:, None]
+        self.each = torch.arange(len(points), device=points.device)
+        projected = charts.project(points)
+        self.along, self.squares = projected[:, :-1], projected[:, :-1].square()
+        scores = projected[:, -1] - self.squares.sum(1)
+        self.labels = scores.argmin(1) // charts.per_class if labels is None else labels
+        by_class = scores.unflatten(1, (charts.classes, -1))[self.each, self.labels]
+        best = by_class.topk(min(_OWN_CHARTS, charts.per_class), largest=False)
+        self.own = best.indices + self.labels[:, None] * charts.per_class
+        """`[N, T]`, the best own charts."""
+        self.gaps = (scores - best.values[:, :1] - self.tolerance).clamp_(min=0)
+        first = self.own[:, 0]
+        self.drawn = charts.centres[first] + combine_rows(
+            charts, first, self.along[self.each, :, first]
+        )
+        """`[N, D]`, the closest image on the first of them."""
+
+    def _rivals_only(self, values: Tensor) -> Tensor:
+        values.unflatten(1, (self.charts.classes, -1))[self.each, self.labels] = torch.inf
+        return values
+
+    def radii(self) -> Tensor:
+        """`[N, G]`: the L2 radius within which each chart is proved to lose."""
+        charts, along, gaps = self.charts, self.along, self.gaps
+        # With u the drawn image, v = u − μ − Wᵀp, whose length needs only W(u − μ).
+        to_drawn = charts.project(self.drawn)
+        overlap = self.squares.mul_(charts.sigma_squared.T).addcmul_(
+            along, to_drawn[:, :-1], value=-2
+        )
+        slopes = self.drawn.square().sum(1, keepdim=True) + to_drawn[:, -1] + overlap.sum(1)
+        # Cancellation leaves ‖v‖² as uncertain as a loss is.
+        slopes = slopes.clamp_(min=0) + self.tolerance
+        divisor = slopes.sqrt() + (slopes + charts.curvature * gaps).sqrt()
+        radii = self._rivals_only(gaps / divisor.clamp_(min=_TINY))
+        if not charts.rank:
+            return radii
+        count = min(_REFINED_RIVALS, len(charts.centres) - charts.per_class)
+        coarse, near = radii.topk(count, largest=False, sorted=False)
+        by_row = near[:, None].expand(-1, charts.rank, -1)
+        sigma_squared = charts.sigma_squared[near].mT.contiguous()
+        turned = to_drawn[:, :-1].gather(2, by_row) - sigma_squared * along.gather(2, by_row)
+        fine = _dual_radius(
+            gaps.gather(1, near), slopes.gather(1, near), turned.square_(), sigma_squared
+        )
+        return radii.scatter_(1, near, torch.maximum(coarse, fine))
+
+    def box_ratios(self, widths: Tensor) -> Tensor:
+        """`[N, G]`: each chart's gap, over the most that it can gain in the box of half-`widths`
+        `[N, n]`. A chart with a ratio above 1 is proved to lose.
+        """
+        charts, drawn = self.charts, self.charts.to_pixels(self.drawn)
+        along, gains = self.along.permute(2, 0, 1).contiguous(), []
+        size = max(1, _BOX_ELEMENTS // drawn.numel())
+        parts = (charts.pixel_centres, charts.pixel_directions, along)
+        for centres, directions, weights in zip(*(part.split(size) for part in parts), strict=True):
+            slopes = centres[:, None] - drawn
+            if charts.rank:
+                slopes.baddbmm_(weights, directions)
+            gains.append(slopes.abs_().mul_(widths).sum(2))
+        most = 2 * torch.cat(gains).T + charts.curvature * widths.square().sum(1, keepdim=True)
+        return self._rivals_only(self.gaps / most.clamp(min=_TINY))
+
+
+def _dual_radius(gaps: Tensor, slopes: Tensor, turned: Tensor, sigma_squared: Tensor) -> Tensor:
+    """The Lagrangian bound, from Δ₀ and ‖v‖² `[N, M]`, and (w·v)² and σ² `[N, r, M]`."""
+    floor = sigma_squared.amax(1) + 0.02
+    divisor = gaps.clamp(min=1e-6)
+    multiplier = torch.maximum(2 * slopes / divisor, floor)
+    for _ in range(2):
+        room = multiplier[:, None] - sigma_squared
+        terms = turned / room
+        total = 2 * (slopes + terms.sum(1)) + multiplier * (terms / room).sum(1)
+        multiplier = torch.maximum((multiplier * total / divisor).sqrt(), floor)
+    inner = slopes + (turned / (multiplier[:, None] - sigma_squared)).sum(1)
+    return ((gaps - inner / multiplier) / multiplier).clamp_(min=0).sqrt_()

@@ -1,0 +1,34 @@
+"""The size of an atlas and the length of its training."""
+
+from dataclasses import dataclass
+
+from preimage.atlas.tone import ToneCurve
+from preimage.errors import require
+
+
+@dataclass(frozen=True)
+class AtlasSettings:
+    """What is left as None is chosen from the data."""
+
+    charts: int | None = None
+    """In each class."""
+    rank: int | None = None
+    """The latents of each chart. 0 makes each chart a point."""
+    dimensions: int | None = None
+    """Of the basis that all charts share."""
+    curve: tuple[float, float] | None = None
+    """Where the tone curve leaves 0, and where it reaches 1."""
+    epochs: float | None = None
+    warp: float | None = None
+    """Strength of the random warps; 1 suits handwriting."""
+    clean_weight: float = 0.05
+    """More gives up proved accuracy for clean accuracy."""
+
+    def __post_init__(self) -> None:
+        for name, least in [("charts", 1), ("rank", 0), ("dimensions", 1)]:
+            value = getattr(self, name)
+            is_valid = value is None or (isinstance(value, int) and value >= least)
+            require(is_valid, f"{name} must be a whole number, {least} or more")
+        for name in ("epochs", "warp", "clean_weight"):
+            require(0 <= (getattr(self, name) or 0) < 1e6, f"{name} must be 0 or more")
+        ToneCurve(*self.curve or ())

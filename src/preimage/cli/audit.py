@@ -1,0 +1,143 @@
+"""`preimage audit`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+import preimage
+from preimage.cli import options
+from preimage.cli.printing import complain, percent, plain, print_table
+from preimage.errors import require
+from preimage.files import check_writable
+
+if TYPE_CHECKING:
+    from preimage.auditing.report import Report
+
+
+def audit(
+    model: Annotated[
+        str,
+        Argument(
+            help="A bundled model, a defence of the zoo, a model file, "
+            "file.py:function or package.module:function.",
+            show_default=False,
+        ),
+    ],
+    data: options.Data,
+    threat: options.Threat = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="A folder for the page, the JSON and the images."),
+    ] = None,
+    limit: options.Limit = None,
+    classes: Annotated[
+        str | None,
+        Option(help="The model's classes in score order: a,b,c or a file with one a line."),
+    ] = None,
+    size: options.Size = None,
+    fail_under: Annotated[
+        str | None,
+        Option(metavar="SHARE", help="Exit with 1 unless this much is robust: 0.8 or 80%."),
+    ] = None,
+    effort: Annotated[str, Option(help="quick, standard or thorough.")] = "standard",
+    identity: Annotated[
+        list[str] | None,
+        Option(metavar="PATH", help="Treat this submodule as the identity in the backward pass."),
+    ] = None,
+    certificates: Annotated[bool, Option(help="Use the model's proofs, if it has any.")] = True,
+    draws: Annotated[int, Option(help="Runs of a random model to judge one image.")] = 32,
+    batch_size: Annotated[
+        int | None, Option(help="Images at once; lower it to save memory.")
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace another audit's report.")
+    ] = False,
+    as_json: options.Json = False,
+    split: options.Split = "test",
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+) -> None:
+    """Attack any PyTorch classifier, get round hidden gradients, and report what is left."""
+    from preimage.cli.targets import load_target, read_for
+
+    least = None if fail_under is None else _share(fail_under)
+    if threat:
+        preimage.Threat.parse(threat)
+    if output:
+        check_writable(output / "report.json")
+        is_free = overwrite or not (output / "report.json").exists()
+        require(is_free, f"{output} holds a report: choose another folder, or add --overwrite")
+    target = load_target(model, data)
+    if isinstance(target, preimage.InversionClassifier):
+        threat = threat or target.record.get("threat")
+    require(threat, "name a threat, such as --threat linf:8/255 or --threat l2:1.5")
+    images = read_for(
+        target,
+        data,
+        split=split,
+        classes=classes,
+        size=options.parse_size(size),
+        limit=limit,
+        seed=seed,
+    )
+    report = preimage.audit(
+        target,
+        images.images,
+        images.labels,
+        str(threat),
+        seed=seed,
+        draws=draws,
+        surrogates=dict.fromkeys(identity or (), "identity"),
+        batch_size=batch_size,
+        device=device,
+        effort=effort,
+        certificates=certificates,
+        classes=images.classes,
+        progress=True,
+    )
+    if output:
+        report.save(output)
+    if as_json:
+        print(json.dumps(report.summary()))
+    else:
+        _print(report, output)
+    if least is not None and not report.passes(least):
+        is_complete = report.status == "complete"
+        complain(
+            f"robust accuracy {percent(report.robust_accuracy)} is under {percent(least)}"
+            if is_complete
+            else f"the audit is {report.status}, which passes no gate"
+        )
+        raise typer.Exit(1)
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = -1
+    require(0 <= share <= 1, f"--fail-under takes a share, such as 0.8 or 80%, not {text}")
+    return share
+
+
+def _print(report: "Report", output: Path | None) -> None:
+    print(plain(report.verdict), end="\n\n")
+    low, high = map(percent, report.robust_interval)
+    rows = [
+        ("clean", report.clean_accuracy, ""),
+        ("plain PGD", report.plain_accuracy, ""),
+        ("all attacks", report.robust_accuracy, f"an upper bound; 95% interval {low} to {high}"),
+        ("proved", report.certified_accuracy, "a lower bound"),
+        ("false alarms", report.false_alarms, "clean images that are rejected"),
+    ]
+    print_table([(name, percent(share), note) for name, share, note in rows if share is not None])
+    lines = [f"Found: {finding.summary}. Remedy: {finding.remedy}." for finding in report.findings]
+    lines += [
+        f"Sign: {c.name}. {c.evidence}" for c in (*report.checks, report.self_test) if c.fired
+    ]
+    lines += report.notes + ([f"The full report is {output / 'report.html'}"] if output else [])
+    if lines:
+        print("", *map(plain, lines), sep="\n")

@@ -1,0 +1,92 @@
+"""`preimage train`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import preimage
+from preimage.cli import options
+from preimage.cli.printing import percent, plain
+from preimage.files import check_writable
+
+Count = int | None
+Number = float | None
+
+
+def train(
+    data: options.Data,
+    output: Annotated[Path, Option("--output", "-o", help="The model file to write.")],
+    generator: Annotated[str, Option(help="atlas (exact, with proofs) or gan.")] = "atlas",
+    threat: options.Threat = None,
+    size: options.Size = None,
+    digits: Annotated[
+        bool, Option("--digits", help="Correct the ink and centre it, as for MNIST.")
+    ] = False,
+    epochs: Annotated[Number, Option(help="Passes over the data.")] = None,
+    warp: Annotated[Number, Option(help="Strength of the random warps; 1 suits digits.")] = None,
+    charts: Annotated[Count, Option(help="Atlas: charts in each class.")] = None,
+    rank: Annotated[Count, Option(help="Atlas: latents of each chart.")] = None,
+    dimensions: Annotated[Count, Option(help="Atlas: size of the shared basis.")] = None,
+    curve: Annotated[str | None, Option(metavar="LOW:HIGH", help="Atlas: tone curve.")] = None,
+    clean_weight: Annotated[
+        Number, Option(help="Atlas: more gives up proved accuracy for clean accuracy.")
+    ] = None,
+    preset: Annotated[str, Option(help="GAN: default, or paper (needs a GPU).")] = "default",
+    refine_epochs: Annotated[Number, Option(help="GAN: 0 keeps the plain WGAN-GP.")] = None,
+    latent_size: Annotated[Count, Option(help="GAN: size of z.")] = None,
+    width: Annotated[Count, Option(help="GAN: width of the dense layers.")] = None,
+    split: options.Split = "train",
+    limit: options.Limit = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+) -> None:
+    """Train a classifier. Run again, a stopped training goes on from its checkpoint."""
+    check_writable(output, inputs=[data])
+    images = preimage.read(
+        data, split, size=options.parse_size(size), digits=digits, limit=limit, seed=seed
+    )
+    checkpoints = output.with_name(f"{output.name}.checkpoints")
+    model = preimage.train(
+        images,
+        threat,
+        generator=generator,
+        seed=seed,
+        preset=preset,
+        checkpoints=checkpoints,
+        device=device,
+        epochs=epochs,
+        warp=warp,
+        charts=charts,
+        rank=rank,
+        dimensions=dimensions,
+        curve=options.parse_pair(curve, float, "--curve 0.35:0.65"),
+        clean_weight=clean_weight,
+        refine_epochs=refine_epochs,
+        latent_size=latent_size,
+        width=width,
+    )
+    model.save(output)
+    _remove(checkpoints)
+    sheet = output.with_name(f"{output.stem}.samples.png")
+    preimage.save_samples(model, sheet)
+    print(plain(f"Wrote {output}, and a sheet of its samples to {sheet}"))
+    _print_held_out(model.record["held_out"])
+
+
+def _remove(checkpoints: Path) -> None:
+    with suppress(OSError):
+        for path in [*checkpoints.glob("*-????????.pt"), *checkpoints.glob(".*.part")]:
+            path.unlink()
+        checkpoints.rmdir()
+
+
+def _print_held_out(figures: dict[str, Any] | None) -> None:
+    if figures is None:
+        print("There were too few images to hold any out, so the accuracy is unknown.")
+        return
+    line = f"On {figures['images']:,} held-out images: accuracy {percent(figures['accuracy'])}"
+    if figures["certified_accuracy"] is not None:
+        line += f", proved accuracy {percent(figures['certified_accuracy'])} at {figures['threat']}"
+    print(line)

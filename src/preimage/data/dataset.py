@@ -1,0 +1,66 @@
+"""Labelled images in memory."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from preimage.data.preparing import Preparation
+from preimage.errors import require
+from preimage.seeding import generator_for
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    images: Tensor = field(repr=False)
+    """float32 `[N, C, H, W]` in [0, 1]."""
+    labels: Tensor = field(repr=False)
+    """int64 `[N]`, indices into `classes`."""
+    classes: tuple[str, ...]
+    preparation: Preparation
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, indices: Tensor) -> "Data":
+        return replace(self, images=self.images[indices], labels=self.labels[indices])
+
+    def sample(self, count: int | None, seed: int = 0) -> "Data":
+        """`count` images, each class in proportion. The images keep their order."""
+        if count is None or count >= len(self):
+            return self
+        return self.take(sample_indices(self.labels, count, seed))
+
+    def hold_out(self, count: int, seed: int = 0) -> tuple["Data", "Data"]:
+        """The rest, and up to `count` images held out. Every class keeps an image in the rest."""
+        order = stratified_order(self.labels, seed)
+        held = order[self.labels.bincount()[self.labels[order]] > 1][:count]
+        is_held = torch.zeros(len(self), dtype=torch.bool).index_fill_(0, held, True)
+        return self.take(~is_held), self.take(is_held)
+
+
+def sample_indices(labels: Tensor, count: int | None, seed: int) -> Tensor:
+    require(count is None or count > 0, f"the limit must be 1 or more, not {count}")
+    return stratified_order(labels, seed)[:count].sort().values
+
+
+def stratified_order(labels: Tensor, seed: int) -> Tensor:
+    """A shuffle in which every prefix holds each class in proportion."""
+    shuffled = torch.randperm(len(labels), generator=generator_for(seed, "sample"))
+    by_class = shuffled[labels[shuffled].argsort(stable=True)]
+    counts = labels.bincount()
+    rank = torch.empty_like(labels)
+    rank[by_class] = torch.arange(len(labels)) - (counts.cumsum(0) - counts)[labels[by_class]]
+    position = (rank + 0.5) / counts[labels]
+    return shuffled[position[shuffled].argsort(stable=True)]
+
+
+def digest(*tensors: Tensor) -> str:
+    """SHA-256 of the tensors' shapes, types and contents."""
+    total = hashlib.sha256()
+    for tensor in tensors:
+        total.update(repr((tuple(tensor.shape), tensor.dtype)).encode())
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+        total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return total.hexdigest()

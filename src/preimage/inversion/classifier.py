@@ -1,0 +1,160 @@
+"""The decision rule (equation 6) as an `nn.Module`, with equation 7 as its gradient."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from preimage.data.checking import check_images
+from preimage.data.preparing import Preparation
+from preimage.errors import Error, require
+from preimage.files import PathLike
+from preimage.kernels import full_precision
+from preimage.model_file import write_model
+from preimage.threat import Threat
+
+
+@dataclass(frozen=True, eq=False)
+class Inversion:
+    """The closest image that each class can generate."""
+
+    losses: Tensor
+    """`[N, classes]`, the objective of equation 4."""
+    latents: Tensor
+    """`[N, classes, d]`."""
+    images: Tensor
+    """`[N, classes, C, H, W]`."""
+
+    @property
+    def labels(self) -> Tensor:
+        return self.losses.argmin(1)
+
+
+class InversionClassifier(nn.Module, ABC):
+    """Scores each class by minus the loss of the closest image that it can generate."""
+
+    kind: str
+    """The generator's name in a model file."""
+    _anchor: Tensor
+
+    def __init__(self, classes: Sequence[str], preparation: Preparation) -> None:
+        super().__init__()
+        self.classes = [str(name) for name in classes]
+        require(len(self.classes) >= 2, "a classifier needs 2 classes or more")
+        require(len(set(self.classes)) == len(self.classes), "class names must differ")
+        self.preparation = preparation
+        self.unfamiliar_above: float | None = None
+        """An image whose least loss is above this is like nothing that the model was trained on."""
+        self.record: dict[str, Any] = {}
+        """How the model was trained, and what it reached on held-out images."""
+        # Follows `.to()`, so that the model knows its device and precision.
+        self.register_buffer("_anchor", torch.empty(0), persistent=False)
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        return self.preparation.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self._anchor.device
+
+    @property
+    @abstractmethod
+    def chunk_size(self) -> int:
+        """How many images are inverted at once."""
+
+    @abstractmethod
+    def _solve(self, x: Tensor) -> Inversion:
+        """Invert one chunk of `query` images. Runs without a graph."""
+
+    @abstractmethod
+    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The settings and tensors that rebuild the generator."""
+
+    @abstractmethod
+    def generate(self, labels: Tensor, seed: int = 0) -> Tensor:
+        """A random image `[N, C, H, W]` of each class in `labels [N]`."""
+
+    def _losses(self, x: Tensor) -> Tensor:
+        return self._solve(x).losses
+
+    def query(self, x: Tensor) -> Tensor:
+        """The image that the generator's images are compared with."""
+        return x
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Scores `[N, classes]` for images `[N, C, H, W]` in [0, 1]."""
+        x = self.query(self._checked(x))
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return -self._by_chunk(x, lambda part: [self._losses(part)])[0]
+        found = self._invert(x)
+        # Equation 7: the loss moves with x as if the closest image stood still.
+        residuals = torch.sub(x.detach()[:, None], found.images, out=found.images).flatten(2)
+        with full_precision(x.device):
+            moved = (x - x.detach()).flatten(1)[:, None] @ residuals.mT
+        return -(found.losses + 2 * moved[:, 0])
+
+    def invert(self, x: Tensor) -> Inversion:
+        """Each class's closest image to each of `x [N, C, H, W]`, with its latent and loss."""
+        return self._invert(self.query(self._checked(x)))
+
+    def prepare(self, images: Image.Image | Iterable[Image.Image]) -> Tensor:
+        """A person's images as this model's input, `[N, C, H, W]`."""
+        return torch.from_numpy(self.preparation(images)).to(self._anchor)
+
+    def is_unfamiliar(self, scores: Tensor) -> Tensor:
+        """bool `[N]`, from the model's `scores`: no class can generate anything near the image."""
+        limit = torch.inf if self.unfamiliar_above is None else self.unfamiliar_above
+        return -scores.amax(1) > limit
+
+    @property
+    def has_proofs(self) -> bool:
+        return False
+
+    def certify(self, x: Tensor, threat: str | Threat) -> Tensor:
+        raise Error("this model is inverted by iteration, which proves nothing: use an atlas model")
+
+    def radius(self, x: Tensor, norm: str = "l2") -> Tensor:
+        return self.certify(x, Threat(norm, 0))
+
+    def save(self, path: PathLike) -> None:
+        """Write the model as one safetensors file, whole or not at all."""
+        settings, tensors = self.stored()
+        description = {
+            "generator": self.kind,
+            "settings": settings,
+            "classes": self.classes,
+            "input_shape": self.input_shape,
+            "digits": self.preparation.digits,
+            "unfamiliar_above": self.unfamiliar_above,
+            "record": self.record,
+        }
+        write_model(path, description, tensors)
+
+    def _checked(self, x: Tensor) -> Tensor:
+        return check_images(x, self.input_shape).to(self._anchor)
+
+    def _invert(self, x: Tensor) -> Inversion:
+        return Inversion(*self._by_chunk(x, lambda part: list(vars(self._solve(part)).values())))
+
+    def _by_chunk(
+        self, x: Tensor, compute: Callable[[Tensor], list[Tensor]], size: int | None = None
+    ) -> list[Tensor]:
+        """`compute` without a graph, on chunks small enough to bound memory."""
+        x, size = x.detach(), size or self.chunk_size
+        with torch.no_grad(), full_precision(x.device):
+            if not len(x):
+                return [part[:0] for part in compute(x.new_zeros(1, *x.shape[1:]))]
+            first = compute(x[:size])
+            if len(x) <= size:
+                return first
+            wholes = [part.new_empty(len(x), *part.shape[1:]) for part in first]
+            for start in range(0, len(x), size):
+                parts = compute(x[start : start + size]) if start else first
+                for whole, part in zip(wholes, parts, strict=True):
+                    whole[start : start + size] = part
+            return wholes

@@ -1,0 +1,124 @@
+"""`train`: from labelled images to a classifier that has been measured on held-out ones."""
+
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from preimage.atlas.model import AtlasClassifier
+from preimage.atlas.settings import AtlasSettings
+from preimage.atlas.training import train_atlas
+from preimage.data.checking import check_images
+from preimage.data.dataset import Data, digest
+from preimage.data.reading import read
+from preimage.errors import require
+from preimage.files import PathLike
+from preimage.fitting import Run
+from preimage.gan.model import GanClassifier
+from preimage.gan.settings import PRESETS, GanSettings
+from preimage.gan.training import train_gan
+from preimage.inversion.classifier import InversionClassifier
+from preimage.kernels import parse_device
+from preimage.models.evaluating import evaluate
+from preimage.threat import Threat
+
+_MAX_HELD_OUT = 3000
+_FAMILIAR_SHARE = 0.997
+# Below this many images, each one counts: the atlas is trained again with the held-out ones.
+_REFIT_BELOW = 10_000
+
+
+def train(
+    data: Any,
+    threat: str | Threat | None = None,
+    *,
+    generator: str = "atlas",
+    seed: int = 0,
+    preset: str = "default",
+    checkpoints: PathLike | None = None,
+    progress: bool = True,
+    device: str | torch.device = "cpu",
+    **settings: Any,
+) -> InversionClassifier:
+    """Train a classifier on `data`, which is anything that `read` takes.
+
+    An atlas is trained to be proved safe within `threat`; without one, it takes an L2 margin from
+    the data. `settings` are the fields of `AtlasSettings` or `GanSettings`. Given a `checkpoints`
+    folder, a stopped run goes on when it is called again. `model.record["held_out"]` holds the
+    figures on images that were kept out of training.
+    """
+    data = read(data)
+    check_images(data.images)
+    require(len(data.classes) >= 2, f"training needs 2 classes or more, not {list(data.classes)}")
+    empty = (data.labels.bincount(minlength=len(data.classes)) == 0).nonzero()[:, 0].tolist()
+    require(not empty, f"there is no training image of {[data.classes[i] for i in empty[:10]]}")
+    chosen = _settings(generator, preset, settings)
+    parsed = None if threat is None else Threat.parse(threat)
+    require(not parsed or parsed.radius > 0, "to train for a threat, its radius must be above 0")
+    require(not parsed or generator == "atlas", "only the atlas generator trains for a threat")
+    where, folder = parse_device(device), None if checkpoints is None else Path(checkpoints)
+
+    def fit_to(part: Data) -> InversionClassifier:
+        run = Run(seed, digest(part.images, part.labels), folder, progress=progress)
+        with torch.inference_mode(False), torch.autocast(where.type, enabled=False):
+            return _fit(part, parsed, chosen, run, where)
+
+    rest, held_out = data.hold_out(min(_MAX_HELD_OUT, max(1, len(data) // 6)), seed)
+    model = fit_to(rest)
+    figures, limit = _measure(model, held_out) if len(held_out) else (None, None)
+    if generator == "atlas" and len(data) < _REFIT_BELOW and len(held_out):
+        model = fit_to(data)
+    model.unfamiliar_above = limit
+    model.record.update(seed=seed, images=len(data), held_out=figures)
+    return model
+
+
+def _settings(generator: str, preset: str, given: dict[str, Any]) -> AtlasSettings | GanSettings:
+    require(generator in ("atlas", "gan"), f"unknown generator {generator!r}: use atlas or gan")
+    presets: dict[str, Any] = PRESETS if generator == "gan" else {"default": AtlasSettings()}
+    require(preset in presets, f"the {generator} generator's presets are {', '.join(presets)}")
+    given = {name: value for name, value in given.items() if value is not None}
+    known = [field.name for field in fields(presets[preset])]
+    require(
+        not (unknown := [name for name in given if name not in known]),
+        f"the {generator} generator has no setting {', '.join(unknown)}; it has {', '.join(known)}",
+    )
+    settings: AtlasSettings | GanSettings = replace(presets[preset], **given)
+    return settings
+
+
+def _fit(
+    data: Data,
+    threat: Threat | None,
+    settings: AtlasSettings | GanSettings,
+    run: Run,
+    device: torch.device,
+) -> InversionClassifier:
+    images, labels = data.images.float().to(device), data.labels.to(device)
+    model: InversionClassifier
+    if isinstance(settings, GanSettings):
+        model = GanClassifier(settings, data.classes, data.preparation)
+        model.generator, model.encoder = train_gan(images, labels, len(data.classes), settings, run)
+        model.record = {"settings": asdict(settings), "threat": None}
+    else:
+        atlas = train_atlas(images, labels, len(data.classes), threat, settings, run)
+        model = AtlasClassifier(atlas.tensors, atlas.curve, data.classes, data.preparation)
+        model.record = {"settings": asdict(atlas.settings), "threat": str(atlas.threat)}
+    # Rounding to float16 halves the file. Doing it now makes the saved model the measured one.
+    model.load_state_dict({name: w.half().float() for name, w in model.state_dict().items()})
+    return model.requires_grad_(False).to(device).eval()
+
+
+def _measure(model: InversionClassifier, held_out: Data) -> tuple[dict[str, Any], float]:
+    """The figures on held-out images, and the loss above which an image is unfamiliar."""
+    result = evaluate(model, held_out)
+    figures = {
+        "images": len(held_out),
+        "accuracy": result.accuracy,
+        "threat": result.threat,
+        "certified_accuracy": result.certified_accuracy,
+    }
+    # A few images understate the tail, so the limit moves out by what they cannot show.
+    limit = result.losses.quantile(_FAMILIAR_SHARE, interpolation="higher")
+    return figures, float(limit) * (1 + 5 / len(held_out)) + 1e-3
