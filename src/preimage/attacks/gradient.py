@@ -1,0 +1,104 @@
+"""Attacks that follow the gradient: FGSM, BIM and PGD."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from preimage.attacks.calling import Model, checked, pull_back, scores_of, traced, with_gradients
+from preimage.attacks.losses import Loss, cross_entropy, margin
+from preimage.threat import Threat
+
+
+def climb(model: Model, x: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """The scores at x, and the gradient there of the `loss` of the scores, without NaN."""
+    live, scores = traced(model, x)
+    with with_gradients():
+        values = loss(scores)
+    gradient = pull_back(values, live, torch.ones_like(values))
+    return scores.detach(), gradient.nan_to_num(0, 1e30, -1e30)
+
+
+def step_along(gradient: Tensor, point: Tensor, threat: Threat) -> Tensor:
+    """A step of size 1. In L2, none of it is spent on pushing a pixel out of [0, 1]."""
+    if threat.norm == "l2":
+        gradient = gradient * torch.where(gradient > 0, point < 1, point > 0)
+    return threat.steepest(gradient)
+
+
+def fgsm(
+    model: Model, x: Tensor, y: Tensor, threat: str | Threat, *, loss: Loss = cross_entropy
+) -> Tensor:
+    """One step to the edge of the threat (Goodfellow et al., 2015)."""
+    x, y, threat = checked(x, y, threat)
+    _, gradient = climb(model, x, lambda scores: loss(scores, y, None))
+    return threat.project(x + threat.radius * step_along(gradient, x, threat), x)
+
+
+def bim(
+    model: Model,
+    x: Tensor,
+    y: Tensor,
+    threat: str | Threat,
+    *,
+    steps: int = 40,
+    step_size: float | None = None,
+    loss: Loss = cross_entropy,
+) -> Tensor:
+    """Repeated small steps from the clean image (Kurakin et al., 2017)."""
+    return pgd(model, x, y, threat, steps=steps, step_size=step_size, loss=loss, start=x)
+
+
+def pgd(
+    model: Model,
+    x: Tensor,
+    y: Tensor,
+    threat: str | Threat,
+    *,
+    steps: int = 40,
+    step_size: float | None = None,
+    loss: Loss = cross_entropy,
+    targets: Tensor | None = None,
+    start: Tensor | None = None,
+    decay: bool = False,
+    momentum: float = 0.0,
+    confidence: float | None = 0.01,
+) -> Tensor:
+    """Projected gradient ascent from a random point in the threat, or `start` (Madry et al., 2018).
+
+    The step is 2.5 radii over `steps`; with `decay`, it falls from one radius to almost nothing.
+    An image stops once a rival leads by `confidence`, and otherwise yields its best point. With a
+    `confidence` of None, every image takes all the steps and yields its last point.
+    """
+    x, y, threat = checked(x, y, threat)
+    point = threat.random_point(x) if start is None else threat.project(start.detach().to(x), x)
+    size = step_size or threat.radius * (1 if decay else 2.5 / max(steps, 1))
+    best, best_lead = point.clone(), torch.full((len(x),), -torch.inf, device=x.device)
+    velocity = torch.zeros_like(x)
+    left = torch.arange(len(x), device=x.device)
+
+    def objective(scores: Tensor) -> Tensor:
+        return loss(scores, y[left].clone(), None if targets is None else targets[left].clone())
+
+    def keep_best(scores: Tensor) -> Tensor:
+        lead = margin(scores, y[left]).nan_to_num(torch.inf).float()
+        is_better = lead >= best_lead[left]
+        best[left[is_better]], best_lead[left[is_better]] = point[is_better], lead[is_better]
+        return lead
+
+    for index in range(steps if len(x) else 0):
+        scores, gradient = climb(model, point, objective)
+        if confidence is not None and (is_done := keep_best(scores) > confidence).any():
+            left, x, point, gradient, velocity = (
+                part[~is_done] for part in (left, x, point, gradient, velocity)
+            )
+            if not len(left):
+                return best
+        if momentum:
+            gradient = velocity = momentum * velocity + Threat("l2", 1).steepest(gradient)
+        length = size * ((1 - index / steps) ** 1.5 + 0.01 if decay else 1)
+        point = threat.project(point + length * step_along(gradient, point, threat), x)
+    if confidence is None or not len(x):
+        return point
+    keep_best(scores_of(model, point))
+    return best

@@ -1,0 +1,140 @@
+"""Attacks through the generator of a model that inverts one."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from preimage.attacks.calling import Model, attackable, checked, scores_of, with_gradients
+from preimage.attacks.gradient import climb, step_along
+from preimage.attacks.losses import Loss, leads, margin
+from preimage.errors import Error
+from preimage.protocols import Generates, Inverts
+from preimage.threat import Threat
+
+
+class _Best:
+    """The point with the highest margin so far, for each image."""
+
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        self.y, self.points = y, x.clone()
+        self.leads = torch.full((len(x),), -torch.inf, device=x.device)
+
+    def offer(self, points: Tensor, scores: Tensor) -> None:
+        lead = margin(scores.detach(), self.y).float()
+        is_better = lead > self.leads
+        self.points[is_better], self.leads[is_better] = points.detach()[is_better], lead[is_better]
+
+
+def _of_class(found: Tensor, classes: Tensor) -> Tensor:
+    """From `[N, k, ...]`, each image's entry for its class; the only entry where k is 1."""
+    return found[torch.arange(len(found)), classes.clamp(max=found.shape[1] - 1)]
+
+
+def latent_descent(
+    model: Model,
+    x: Tensor,
+    y: Tensor,
+    threat: str | Threat,
+    *,
+    rivals: int = 3,
+    rounds: int = 4,
+    inverter: Inverts | None = None,
+) -> Tensor:
+    """Move towards a rival class's closest image, and invert again (after Schott et al., 2019).
+
+    `inverter` is the model itself, unless the model has been wrapped in a remedy.
+    """
+    x, y, threat = checked(x, y, threat)
+    source = inverter or model
+    if not isinstance(source, Inverts):
+        raise Error("latent descent needs a model with an invert method")
+    best, scores = _Best(x, y), scores_of(model, x)
+    for targets in leads(scores, y).topk(min(rivals, scores.shape[1] - 1)).indices.T:
+        point = x
+        for _ in range(rounds):
+            images = source.invert(point).images
+            line = _of_class(images, targets) - x
+            # The second line also leads away from the true class's image.
+            for direction in (line, line + x - _of_class(images, y)):
+                step = threat.radius * step_along(direction, x, threat)
+                point = threat.project(x + step, x)
+                best.offer(point, scores_of(model, point))
+    return best.points
+
+
+def joint(
+    model: Model,
+    x: Tensor,
+    y: Tensor,
+    threat: str | Threat,
+    *,
+    steps: int = 40,
+    targets: Tensor | None = None,
+    generator: Generates | None = None,
+) -> Tensor:
+    """Optimise the image and a latent together (after Jalal et al., 2019).
+
+    The latent follows the image, and the image is drawn to what the latent generates while it
+    climbs the margin. The model's own inversion then has a good match to find.
+    """
+    x, y, threat = checked(x, y, threat)
+    source = generator or model
+    if not isinstance(source, Generates):
+        raise Error("the joint attack needs a model with invert and decode methods")
+    aims = leads(scores_of(model, x), y).argmax(1) if targets is None else targets
+    best, point, unit = _Best(x, y), x, Threat("l2", 1)
+    with with_gradients():
+        aims = aims.clone()
+        latents = _of_class(source.invert(x).latents, aims).clone().requires_grad_()
+        optimizer = torch.optim.Adam([latents], 0.1)
+        for index in range(steps):
+            generated = source.decode(latents, aims)
+            (latents.grad,) = torch.autograd.grad((generated - point).square().sum(), latents)
+            optimizer.step()
+            scores, gradient = climb(model, point, lambda s: margin(s, y, aims))
+            best.offer(point, scores)
+            left = 1 - index / steps
+            pull = unit.steepest(gradient) + left * unit.steepest(generated.detach() - point)
+            length = threat.radius * (0.5 * left + 0.02)
+            point = threat.project(point + length * step_along(pull, point, threat), x)
+    best.offer(point, scores_of(model, point))
+    return best.points
+
+
+def reparameterised(
+    model: Model,
+    x: Tensor,
+    y: Tensor,
+    threat: str | Threat,
+    *,
+    decode: Callable[[Tensor], Tensor],
+    latents: Tensor,
+    steps: int = 100,
+    rate: float = 0.05,
+    loss: Loss = margin,
+    targets: Tensor | None = None,
+) -> Tensor:
+    """Reparameterisation (Athalye et al., 2018): search among the images `decode(z)`.
+
+    Where a defence leaves those images as they are, attack `model` without it: pass the classifier
+    behind the defence, or `bpda(defended, {path: "identity"})`. The search starts at `latents`.
+    """
+    x, y, threat = checked(x, y, threat)
+    best, weights = _Best(x, y), torch.ones(len(x), device=x.device)
+    with with_gradients():
+        latents = latents.detach().clone().requires_grad_()
+        optimizer = torch.optim.Adam([latents], rate)
+        for _ in range(steps):
+            generated = decode(latents)
+            inside = threat.project(generated.detach(), x)
+            scores = attackable(model)(generated)
+            outside = (generated - inside).flatten(1).square().sum(1)
+            total = (weights * outside - loss(scores, y, targets)).sum()
+            (latents.grad,) = torch.autograd.grad(total, latents)
+            optimizer.step()
+            best.offer(inside, scores_of(model, inside))
+            # An image that fools the model comes back towards the threat; others may roam.
+            is_fooled = margin(scores.detach(), y) > 0
+            weights = (weights * torch.where(is_fooled, 1.2, 0.9)).clamp(1e-3, 1e4)
+    return best.points

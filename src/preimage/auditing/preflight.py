@@ -1,0 +1,60 @@
+"""What must be known about a model before any attack, and the input that must be refused."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from preimage.attacks.calling import Model, scores_of
+from preimage.errors import Error, first_line, require
+
+_REPEATS = 4
+
+
+@dataclass(frozen=True)
+class Facts:
+    classes: int
+    is_random: bool
+
+
+def inspect(model: Model, x: Tensor, y: Tensor) -> Facts:
+    """Run the model on a few images `x`. `y` holds all the labels."""
+    try:
+        scores = scores_of(model, x)
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(
+            f"the model fails on images of shape {list(x.shape)}: {first_line(error)}"
+        ) from error
+    require(
+        len(scores) == len(x), f"the model gave {len(scores)} rows of scores for {len(x)} images"
+    )
+    classes = scores.shape[1]
+    require(
+        int(y.max()) < classes,
+        f"the labels run up to {int(y.max())}, but the model's classes are 0 to {classes - 1}",
+    )
+    # Noise added to an image brings it near a boundary, where even a model of bare labels wavers.
+    points = torch.cat([x[: len(x) // 2], (x[len(x) // 2 :] + x[: len(x) - len(x) // 2]) / 2])
+    first = scores_of(model, points).nan_to_num(0, 0, 0)
+    # Kernels on a GPU differ by rounding from run to run.
+    slack = 1e-4 * float(first.std()) if len(first) else 0
+    repeats = (scores_of(model, points).nan_to_num(0, 0, 0) for _ in range(_REPEATS))
+    return Facts(classes, any(bool(((again - first).abs() > slack).any()) for again in repeats))
+
+
+def switched_off(model: nn.Module) -> list[str]:
+    """Notes on what eval mode changes in a model that is in training mode."""
+    if not (active := [(path, part) for path, part in model.named_modules() if part.training]):
+        return []
+    kinds = (nn.modules.dropout._DropoutNd, nn.RReLU)
+    random = [path for path, part in active if isinstance(part, kinds) and getattr(part, "p", True)]
+    note = "The model was in training mode, and was audited in eval mode"
+    if random:
+        return [f"{note}, which switched off the randomness of {', '.join(random[:8])}."]
+    return [f"{note}, which switches off any randomness that depends on the mode."]
+
+
+def is_near_chance(accuracy: float, classes: int) -> bool:
+    return accuracy <= 1 / classes + 0.1 * (1 - 1 / classes)
