@@ -1,0 +1,101 @@
+"""The small networks that the defences share, and their training."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from preimage.data.augmenting import BROAD, Augmentation
+from preimage.data.dataset import Data
+from preimage.fitting import Run, descend, fit, one_cycle, steps_for
+from preimage.kernels import low_precision
+
+BatchLoss = Callable[[Tensor, Tensor, float], Tensor]
+"""Takes images, labels, and the fraction of training done."""
+
+_BATCH_SIZE = 128
+_LEAST_STEPS_AN_EPOCH = 10
+
+
+class Defended(nn.Module):
+    """A classifier behind a transformation of its input."""
+
+    def __init__(self, defence: nn.Module, classifier: nn.Module) -> None:
+        super().__init__()
+        self.defence, self.classifier = defence, classifier
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores: Tensor = self.classifier(self.defence(x))
+        return scores
+
+
+class _Centre(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return 2 * x - 1
+
+
+def small_classifier(shape: tuple[int, int, int], classes: int) -> nn.Module:
+    """Two convolutions for grey images; four, with batch normalisation, for colour."""
+    channels, height, width = shape
+    layers: list[nn.Module] = [_Centre()]
+    if channels == 1:
+        layers += [nn.Conv2d(1, 16, 5, padding=2), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+        layers += [nn.Conv2d(16, 48, 5, 2, 2), nn.ReLU(), nn.Flatten()]
+        flat = 48 * -(-height // 4) * -(-width // 4)
+        layers += [nn.Linear(flat, 96), nn.ReLU(), nn.Linear(96, classes)]
+    else:
+        for wider in (32, 64, 128, 192):
+            layers += [nn.Conv2d(channels, wider, 3, padding=1, bias=False)]
+            layers += [nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(wider), nn.ReLU()]
+            channels = wider
+        flat = channels * -(-height // 16) * -(-width // 16)
+        layers += [nn.Flatten(), nn.Linear(flat, classes)]
+    # This layout runs pooling and convolutions over twice as fast on a CPU.
+    network: nn.Module = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network
+
+
+def activations(classifier: nn.Module) -> list[str]:
+    """The paths of the activation modules; without any, of all weighted layers but the last."""
+    kinds = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.ReLU6, nn.Tanh)
+    modules = list(classifier.named_modules())
+    weighted = [path for path, part in modules if isinstance(part, nn.Conv2d | nn.Linear)]
+    return [path for path, part in modules if isinstance(part, kinds)] or weighted[:-1]
+
+
+def train_classifier(
+    stage: str,
+    network: nn.Module,
+    data: Data,
+    epochs: float,
+    run: Run,
+    loss: BatchLoss | None = None,
+    *,
+    rate: float = 4e-3,
+    warp: float = 1.0,
+) -> None:
+    """Minimise `loss`, by default the cross-entropy, on warped batches."""
+    optimizer = torch.optim.AdamW(
+        network.parameters(), rate, (0.9, 0.99), weight_decay=0.03, fused=True
+    )
+    augmentation = Augmentation.suited_to(data.images, data.labels, warp, BROAD)
+
+    def step(batch: Tensor, done: float) -> Tensor:
+        y = data.labels[batch]
+        x = augmentation(data.images[batch], y)
+        with low_precision(x.device):
+            value = loss(x, y, done) if loss else functional.cross_entropy(network(x), y)
+        return descend(optimizer, value, one_cycle(done, warm_up=0.15))
+
+    steps = steps_for(epochs, max(len(data), _LEAST_STEPS_AN_EPOCH * _BATCH_SIZE), _BATCH_SIZE)
+    fit(
+        stage,
+        step,
+        network,
+        [optimizer],
+        examples=len(data),
+        batch_size=_BATCH_SIZE,
+        steps=steps,
+        run=run,
+    )
