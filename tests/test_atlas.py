@@ -146,7 +146,7 @@ def test_the_margin_is_far_above_the_real_rounding(name, digits):
 
 
 @pytest.mark.parametrize(
-    ("name", "norm"), itertools.product(["mnist", "mnist-linf"], ["l2", "linf"])
+    ("name", "norm"), [*itertools.product(["mnist", "mnist-linf"], ["l2", "linf"])]
 )
 def test_certify_and_radius_agree(name, norm, digits):
     model, x = preimage.load(name), digits.images[:12]

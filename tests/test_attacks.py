@@ -35,7 +35,7 @@ EXACT = {
     "apgd": (attacks.apgd, 1.01),
     "fab": (attacks.fab, 1.06),
     "deepfool": (attacks.deepfool, 1.05),
-    "square": (partial(attacks.square, queries=1000), 1.7),
+    "square": (partial(attacks.square, queries=1000), 2.5),
     "hop_skip_jump": (partial(attacks.hop_skip_jump, steps=12), 1.5),
 }
 

@@ -100,6 +100,15 @@ def test_the_gradient_penalty_of_a_linear_critic():
     assert penalty.item() == pytest.approx(4)
 
 
+def test_low_precision_sees_new_weights_inside_another_autocast():
+    layer, x = torch.nn.Linear(4, 4), torch.zeros(1, 4)
+    with torch.autocast("cpu", enabled=False):
+        for value in (1, 2):
+            torch.nn.init.constant_(layer.bias, value)
+            with kernels.low_precision(x.device):
+                assert (layer(x) == value).all()
+
+
 def test_the_fast_kernel_is_a_linear_layer():
     inputs = [torch.randn(size, requires_grad=True) for size in [(40, 7), (33, 7), (33,)]]
     ours, theirs = (f(*inputs).sin().sum() for f in (kernels.linear, torch.nn.functional.linear))

@@ -32,10 +32,15 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def low_precision(device: torch.device, enabled: bool = True) -> torch.autocast:
+@contextmanager
+def low_precision(device: torch.device) -> Iterator[None]:
     """A context in which matrix products run in `fast_dtype`."""
-    enabled = enabled and fast_dtype(device) == torch.bfloat16
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+    try:
+        with torch.autocast(device.type, torch.bfloat16, fast_dtype(device) == torch.bfloat16):
+            yield
+    finally:
+        # Inside another autocast block, even a disabled one, PyTorch would keep stale weights.
+        torch.clear_autocast_cache()
 
 
 @contextmanager

@@ -132,7 +132,7 @@ def _numbers(cells: list[str], path: Path, line: int) -> NDArray[np.float32]:
             require(
                 _NUMBER.fullmatch(cell), f"{path}, line {line}: {cell[:30]!r} is not a pixel value"
             )
-        return np.array([cell.replace(",", ".") for cell in cells], dtype=np.float32)
+        return np.array([cell.strip().replace(",", ".") for cell in cells], dtype=np.float32)
 
 
 def _as_images(
