@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test install
+.PHONY: run test install benchmark
 
 run: .venv/.run
 	$(BIN)/preimage classify
@@ -11,7 +11,10 @@ test: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+benchmark: .venv/.test
+	$(BIN)/python benchmarks/features.py
 
 install: .venv/.test
 

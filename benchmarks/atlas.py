@@ -10,27 +10,10 @@ import tempfile
 from pathlib import Path
 
 import torch
-from timing import command, print_machine, seconds, timed
-from torch import nn
+from peers import madry, three_epochs
+from timing import cli, print_machine, seconds, timed
 
 import preimage
-
-
-def madry() -> nn.Module:
-    first = [nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
-    second = [nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
-    dense = [nn.Flatten(), nn.Linear(3136, 1024), nn.ReLU(), nn.Linear(1024, 10)]
-    return nn.Sequential(*first, *second, *dense)
-
-
-def three_epochs() -> None:
-    data, network = preimage.read("mnist"), madry()
-    optimizer = torch.optim.Adam(network.parameters())
-    for _ in range(3):
-        for batch in torch.randperm(len(data)).split(128):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(network(data.images[batch]), data.labels[batch]).backward()
-            optimizer.step()
 
 
 def micros(call, images: torch.Tensor, batch: int, repeats: int = 5) -> float:
@@ -60,11 +43,12 @@ print(f"radius in L2: {micros(model.radius, x[:2000], 2000, 1):.0f} µs")
 
 with tempfile.TemporaryDirectory() as folder:
     file = Path(folder) / "model.safetensors"
-    taken, _ = command("-m", "preimage", "train", "mnist", "--threat", "l2:1.58", "-o", file)
+    taken = cli("train", "mnist", "--threat", "l2:1.58", "-o", file).seconds
     evaluate = [sys.executable, "-m", "preimage", "evaluate", file, "mnist", "--json"]
     result = json.loads(subprocess.check_output(evaluate))
 print(
     f"default training: {taken:.0f} s, {result['accuracy']:.2%} clean, "
     f"{result['certified_accuracy']:.2%} proved"
 )
-print(f"3 epochs of Madry's network: {timed(three_epochs)[1]:.0f} s")
+_, taken = timed(lambda: three_epochs(preimage.read("mnist")))
+print(f"3 epochs of Madry's network: {taken:.0f} s")

@@ -6,7 +6,7 @@ python benchmarks/autoattack.py [IMAGES] [MODEL...]
 import sys
 from functools import partial
 
-from pyautoattack import AutoAttack
+from peers import autoattack
 from timing import print_machine, timed
 
 import preimage
@@ -18,8 +18,7 @@ print("| Model | Images | AutoAttack leaves | in | The audit leaves | in | Speed
 for name in sys.argv[2:] or ("adversarial-training", "mnist-linf"):
     model = preimage.zoo.load(name) if name in preimage.zoo.names() else preimage.load(name)
     report, ours = timed(partial(preimage.audit, model, x, y, "linf:0.3", certificates=False))
-    standard = AutoAttack(model, eps=0.3, norm="Linf", seed=0)
-    (found, _), theirs = timed(partial(standard.run_standard_evaluation, x, y))
+    found, theirs = timed(partial(autoattack, model, x, y, 0.3))
     left = (model(found).argmax(1) == y).float().mean()
     print(
         f"| {name} | {len(x)} | {left:.1%} | {theirs:.0f} s"

@@ -37,6 +37,5 @@ for name in ("mnist", "fashion-mnist"):
     )
 
 code = "import preimage; preimage.load('mnist-gan')(preimage.read('mnist', 'test').images)"
-print(
-    "10,000 images in one call: {:.1f} s and {:.0f} MB, with start-up".format(*command("-c", code))
-)
+used = command("-c", code)
+print(f"10,000 images in one call: {used.seconds:.1f} s and {used.megabytes:.0f} MB, with start-up")

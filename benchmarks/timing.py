@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,16 +25,32 @@ def timed(call: Callable[[], Result]) -> tuple[Result, float]:
     return call(), time.perf_counter() - started
 
 
-def command(*arguments: object) -> tuple[float, float]:
-    """The seconds and the peak megabytes of one Python command. Needs Linux."""
+@dataclass(frozen=True)
+class Usage:
+    seconds: float
+    megabytes: float
+    cores: float
+
+
+def command(*arguments: object) -> Usage:
+    """What one Python command uses. Needs Linux."""
+    # A process between us and it, because a child starts with its parent's peak memory.
     watch = (
-        "import resource, subprocess, sys;"
+        "import resource, subprocess, sys, time; started = time.perf_counter();"
         "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)"
+        "taken = time.perf_counter() - started;"
+        "used = resource.getrusage(resource.RUSAGE_CHILDREN);"
+        "print(taken, used.ru_maxrss / 1024, (used.ru_utime + used.ru_stime) / taken)"
     )
     line = [sys.executable, "-c", watch, sys.executable, *map(str, arguments)]
-    output, taken = timed(lambda: subprocess.check_output(line))
-    return taken, float(output)
+    done = subprocess.run(line, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return Usage(*map(float, done.stdout.split()))
+
+
+def cli(*arguments: object) -> Usage:
+    return command("-m", "preimage", *arguments)
 
 
 def print_machine() -> None:

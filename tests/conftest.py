@@ -11,6 +11,10 @@ from preimage.models.catalogue import BUNDLED
 
 SAMPLES = BUNDLED / "samples"
 
+# The tests are small, so they run side by side, and so do the processes that they start.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+
 
 @pytest.fixture(autouse=True)
 def _seeded_and_isolated(tmp_path_factory, monkeypatch):

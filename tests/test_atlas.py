@@ -9,6 +9,7 @@ import preimage
 from preimage.atlas.charts import orthonormal
 from preimage.atlas.duels import Duels
 from preimage.atlas.proving import rounding_margin
+from preimage.atlas.shortlist import Shortlist
 from preimage.atlas.tone import ToneCurve
 from preimage.data.preparing import Preparation
 
@@ -141,8 +142,33 @@ def test_the_training_gradient_of_the_duels_is_autograds():
 def test_the_margin_is_far_above_the_real_rounding(name, digits):
     model, x = preimage.load(name), torch.cat([digits.images, torch.rand(100, 1, 28, 28).round()])
     error = (model(x) - preimage.load(name).double()(x)).abs().amax(1)
-    margin = rounding_margin(model.charts, model.query(x).flatten(1), torch.zeros(len(x)))
-    assert (10 * error < margin).all()
+    distances = (model.query(x).flatten(1) - model.charts.mean).norm(dim=1)
+    assert (10 * error < rounding_margin(model.charts, distances)).all()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_shortlists_bound_is_below_every_score(seed):
+    torch.manual_seed(seed)
+    directions = torch.randn(12, 1 + seed % 4, 6) * (0.2, 3)[seed % 2]
+    charts = atlas_of(torch.randn(12, 6), directions, 6).double().charts
+    points = 2 * torch.randn(2000, 6, dtype=torch.float64)
+    slack = charts.scores(points) - Shortlist(charts, 1 + seed % 5).bounds(points)
+    assert -1e-9 < slack.min() < 0.5
+
+
+@pytest.mark.parametrize("places", [1, 2])
+def test_many_classes_get_the_same_labels_from_a_shortlist(places):
+    scales = 0.3 * 0.95 ** torch.arange(128)
+    centres = (torch.randn(400, 1, 128) + 0.3 * torch.randn(400, 3, 128)) * scales
+    tensors = {"mean": torch.full((128,), 0.5), "centres": centres.flatten(0, 1)}
+    tensors["directions"] = torch.randn(1200, 8, 128) * scales
+    model = preimage.AtlasClassifier(tensors, ToneCurve(), range(400), Preparation((1, 1, 128)))
+    x = model.generate(torch.arange(400))
+    x = (torch.cat([x, (x[:99] + x[99:198]) / 2]) + 0.02 * torch.randn(499, 1, 1, 128)).clamp(0, 1)
+    leading, exhaustive = model.leading(x, places), model(x)
+    assert leading.isinf().float().mean() > 0.9
+    torch.testing.assert_close(leading.topk(places), exhaustive.topk(places), atol=1e-4, rtol=0)
+    assert torch.equal(model.predict(x[:5]), exhaustive[:5].argmax(1))
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def test_a_rejected_attack_does_not_count(net, batch):
 
 
 def test_a_detector_is_attacked_along_with_the_classifier(net, batch):
-    net.rejects = lambda x: x[:, 0, :3].mean((1, 2)) > 0.01
+    net.rejects = lambda x: x[:, 0, :2].mean((1, 2)) > 0.02
     report = quick(net, batch, "linf:0.3")
     assert (report.false_alarms, report.plain_accuracy) == (0, report.clean_accuracy)
     assert report.robust_accuracy <= 0.02

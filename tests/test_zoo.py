@@ -126,7 +126,7 @@ def test_distillation_softens_in_training_and_saturates_in_use(digits):
 
 def test_the_thermometer_code_of_the_papers_example():
     code = Thermometer(10)(torch.full((1, 1, 1, 1), 0.66))
-    assert code.flatten().tolist() == [float(0.66 > k / 10) for k in range(10)]
+    assert code.flatten().tolist() == [float(k / 10 < 0.66) for k in range(10)]
 
 
 def test_bit_depth_takes_the_nearest_of_eight_levels():
@@ -229,9 +229,9 @@ def test_pixel_defend_is_greedy_decoding_one_pixel_at_a_time(shape):
 def test_projection_is_torchs_descent_with_momentum(name, digits):
     projection, x = zoo.load(name, steps=5).defence.double(), digits.images[:1].double()
     z = projection.first_latents(x)[0].requires_grad_()
-    optimizer = torch.optim.SGD([z], 0.3, momentum=0.7)
+    optimizer = torch.optim.SGD([z], projection.rate, momentum=0.7)
     for step in range(5):
-        optimizer.param_groups[0]["lr"] = 0.3 if step < 4 else 0.03
+        optimizer.param_groups[0]["lr"] = projection.rate * (1 if step < 4 else 0.1)
         optimizer.zero_grad()
         (projection.decode(z) - x).square().sum().backward()
         optimizer.step()

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from preimage.auditing.report import Report, load_report
     from preimage.auditing.running import audit
     from preimage.data.dataset import Data
+    from preimage.data.decoding import open_image
+    from preimage.data.preparing import Preparation
     from preimage.data.reading import read
     from preimage.gan.settings import GanSettings
     from preimage.inversion.classifier import Inversion, InversionClassifier
@@ -20,8 +22,10 @@ if TYPE_CHECKING:
     from preimage.inversion.paper import PaperSolver
     from preimage.models.catalogue import list_models
     from preimage.models.classifying import classify, classify_each
+    from preimage.models.estimator import Estimator as Estimator
     from preimage.models.evaluating import evaluate
     from preimage.models.explaining import explain, save_samples
+    from preimage.models.exporting import export
     from preimage.models.loading import load
     from preimage.models.training import train
     from preimage.threat import Threat
@@ -33,6 +37,10 @@ _HOMES = {
     "AtlasClassifier": "atlas.model",
     "AtlasSettings": "atlas.settings",
     "Data": "data.dataset",
+    "Estimator": "models.estimator",
+    "Preparation": "data.preparing",
+    "export": "models.exporting",
+    "open_image": "data.decoding",
     "FastSolver": "inversion.fast",
     "GanSettings": "gan.settings",
     "Inversion": "inversion.classifier",
@@ -65,6 +73,7 @@ __all__ = [
     "Inversion",
     "InversionClassifier",
     "PaperSolver",
+    "Preparation",
     "Report",
     "Threat",
     "attacks",
@@ -73,9 +82,11 @@ __all__ = [
     "classify_each",
     "evaluate",
     "explain",
+    "export",
     "list_models",
     "load",
     "load_report",
+    "open_image",
     "read",
     "save_samples",
     "train",

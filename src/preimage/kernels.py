@@ -105,7 +105,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     PyTorch sends float32 products to MKL, which runs at under half of oneDNN's speed on AMD.
     """
     if (
-        x.shape[0] < _ONEDNN_MIN_ROWS
+        torch.compiler.is_compiling()
+        or x.shape[0] < _ONEDNN_MIN_ROWS
         or x.dtype != torch.float32
         or not (x.is_cpu and _has_onednn() and weight.numel())
         or torch.is_autocast_enabled("cpu")

@@ -7,9 +7,10 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
-from preimage.errors import Error, first_line, require
+from preimage.errors import Error, NewerFormat, first_line, require
 from preimage.files import PathLike, writing
 
 FORMAT_VERSION = 1
@@ -20,9 +21,10 @@ def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """In float16 where that loses nothing."""
+    """Float32 is stored as float16 where that loses nothing."""
     tensor = tensor.detach().cpu().contiguous()
-    return tensor.half() if (tensor.half() == tensor).all() else tensor.clone()
+    fits = tensor.dtype == torch.float32 and (tensor.half() == tensor).all()
+    return tensor.half() if fits else tensor.clone()
 
 
 def write_model(path: PathLike, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -39,7 +41,7 @@ def write_model(path: PathLike, description: dict[str, Any], tensors: dict[str, 
 
 
 def read_model(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The description and the float32 tensors of a model file."""
+    """The description and the tensors of a model file, with float16 back in float32."""
     require(not path.is_dir(), f"{path} is a folder, not a model file")
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -48,11 +50,11 @@ def read_model(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
                 metadata.get("format") == "preimage",
                 f"{path} is a safetensors file, but not a preimage model",
             )
-            require(
-                metadata.get("format_version") == str(FORMAT_VERSION),
-                f"{path} has format version {metadata.get('format_version')!r}, "
-                f"and this preimage reads version {FORMAT_VERSION}: upgrade preimage",
-            )
+            if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+                raise NewerFormat(
+                    f"{path} has format version {version!r}, "
+                    f"and this preimage reads version {FORMAT_VERSION}: upgrade preimage"
+                )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, safetensors.SafetensorError) as error:
         raise Error(
@@ -62,8 +64,8 @@ def read_model(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         metadata.get("sha256") == _checksum(metadata.get("model", ""), tensors),
         f"cannot load {path}: it is damaged, and fails its checksum",
     )
-    floats = {name: tensor.float().clone() for name, tensor in tensors.items()}
-    return json.loads(metadata["model"]), floats
+    restored = {n: t.float() if t.dtype == torch.half else t.clone() for n, t in tensors.items()}
+    return json.loads(metadata["model"]), restored
 
 
 def diagnose(path: Path) -> str | None:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from preimage.atlas.charts import Charts
-from preimage.atlas.proving import Prover
+from preimage.atlas.proving import Prover, rounding_margin
 from preimage.atlas.screening import combine_rows
+from preimage.atlas.shortlist import Shortlist
 from preimage.atlas.tone import ToneCurve
 from preimage.data.preparing import Preparation
 from preimage.errors import require
@@ -22,6 +23,9 @@ from preimage.threat import Threat, parse_norm
 
 _CHUNK_ELEMENTS = 2_000_000
 _PROOF_ELEMENTS = 1_000_000
+# Below these sizes, the exhaustive search is over before a shortlist has paid for itself.
+_SHORTLIST_CLASSES, _SHORTLIST_WEIGHTS, _SHORTLIST_IMAGES = 50, 1_000_000, 256
+_SHORTLIST_SCORES = 4_000_000
 
 
 class AtlasClassifier(InversionClassifier):
@@ -45,6 +49,7 @@ class AtlasClassifier(InversionClassifier):
         for name in ("mean", "basis", "centres", "directions"):
             self.register_buffer(name, tensors.get(name))
         self._charts: Charts | None = None
+        self._shortlist: tuple[Charts, Shortlist | None] | None = None
         self.eval()
 
     @property
@@ -86,11 +91,39 @@ class AtlasClassifier(InversionClassifier):
     def query(self, x: Tensor) -> Tensor:
         return self.curve(x)
 
-    def _losses(self, x: Tensor) -> Tensor:
+    def losses(self, x: Tensor) -> Tensor:
         charts = self.charts
         centred = x.flatten(1) - charts.mean
-        scores = charts.scores(charts.to_basis(centred)).view(len(x), charts.classes, -1)
+        scores = charts.scores(charts.to_basis(centred)).unflatten(1, (charts.classes, -1))
         return scores.amin(2).add_(centred.square_().sum(1, keepdim=True))
+
+    def leading(self, x: Tensor, places: int) -> Tensor:
+        charts = self.charts
+        is_large = (
+            charts.classes >= _SHORTLIST_CLASSES and charts.rows.numel() >= _SHORTLIST_WEIGHTS
+        )
+        if not (is_large and charts.rank and places < charts.classes):
+            return super().leading(x, places)
+        size = max(_SHORTLIST_IMAGES, _SHORTLIST_SCORES // len(charts.centres))
+        x = self.query(self._checked(x))
+        return self._by_chunk(x, lambda part: [self._leading_losses(part, places)], size)[0].neg_()
+
+    def _leading_losses(self, x: Tensor, places: int) -> Tensor:
+        charts, losses = self.charts, None
+        if len(x) >= _SHORTLIST_IMAGES:
+            points, lengths = self._by_chunk(x, self._placed, _SHORTLIST_IMAGES)
+            if self._shortlist is None or self._shortlist[0] is not charts:
+                self._shortlist = charts, Shortlist.suited_to(charts, points[:32])
+            if shortlist := self._shortlist[1]:
+                losses = shortlist.class_scores(points, places, rounding_margin(charts, lengths))
+        if losses is None:
+            return self._by_chunk(x, lambda part: [self.losses(part)])[0]
+        return losses.add_(lengths.square()[:, None])
+
+    def _placed(self, x: Tensor) -> list[Tensor]:
+        """The coordinates `[N, D]` of `query` images, and their distances `[N]` from the mean."""
+        centred = x.flatten(1) - self.charts.mean
+        return [self.charts.to_basis(centred), torch.linalg.vector_norm(centred, dim=1)]
 
     def _solve(self, x: Tensor) -> Inversion:
         charts = self.charts

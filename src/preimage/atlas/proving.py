@@ -20,13 +20,13 @@ _PAIR_ELEMENTS = 2_000_000
 _UNIT_ROUNDOFF = 2.0**-24
 
 
-def rounding_margin(charts: Charts, pixels: Tensor, reach: Tensor) -> Tensor:
+def rounding_margin(charts: Charts, reach: Tensor) -> Tensor:
     """`[N]`: a margin in Δ that covers the float32 rounding of the forward pass and of the proof,
-    anywhere within the L2 distance `reach [N]` of `pixels [N, n]`.
+    anywhere within the L2 distance `reach [N]` of the mean image.
     """
-    terms = math.sqrt(pixels.shape[1]) + math.sqrt(charts.centres.shape[1]) + charts.rank**0.5 + 8
+    terms = math.sqrt(len(charts.mean)) + math.sqrt(charts.centres.shape[1]) + charts.rank**0.5 + 8
     largest_centre = charts.offsets[:, -1].max().sqrt()
-    size = torch.linalg.vector_norm(pixels - charts.mean, dim=1) + reach + largest_centre
+    size = reach + largest_centre
     margin: Tensor = 2 * terms * _UNIT_ROUNDOFF * (size.square() + 1)
     return margin
 
@@ -91,7 +91,8 @@ class Prover:
         if self.norm == "linf":
             centre, widths = self.curve.box(self.pixels, goal[:, None])
             reach = torch.linalg.vector_norm(widths, dim=1)
-        points, tolerance = charts.coordinates(centre), rounding_margin(charts, centre, reach)
+        reach = reach + torch.linalg.vector_norm(centre - charts.mean, dim=1)
+        points, tolerance = charts.coordinates(centre), rounding_margin(charts, reach)
         size, own, safety = max(16, _SCREEN_ELEMENTS // charts.offsets.numel()), [], []
         for rows in (slice(start, start + size) for start in range(0, len(points), size)):
             labels = None if self.labels is None else self.labels[rows]

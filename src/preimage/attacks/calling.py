@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from preimage import deadline
 from preimage.data.checking import check_images, check_labels
 from preimage.errors import Error
 from preimage.threat import Threat
@@ -17,6 +18,8 @@ Model = Callable[[Tensor], Any]
 
 def scores_in(output: Any) -> Tensor:
     """The scores in a model's output, which may be an object with `logits`, or a tuple."""
+    # Every attack comes by here after each pass through the model.
+    deadline.check()
     output = output.get("logits", output) if isinstance(output, dict) else output
     output = getattr(output, "logits", output)
     output = output[0] if isinstance(output, tuple | list) and output else output

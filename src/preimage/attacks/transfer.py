@@ -11,6 +11,7 @@ from preimage.attacks.gradient import climb, pgd
 from preimage.attacks.losses import margin
 from preimage.attacks.sampling import random_edge
 from preimage.fitting import Run, adam, descend, fit, steps_for
+from preimage.kernels import low_precision
 from preimage.threat import Threat
 
 _BATCH_SIZE = 128
@@ -35,7 +36,9 @@ def _imitate(network: nn.Module, images: Tensor, labels: Tensor, steps: int) -> 
     optimizer = adam(network.parameters(), 1e-3, (0.9, 0.999))
 
     def step(batch: Tensor, _: float) -> Tensor:
-        return descend(optimizer, functional.cross_entropy(network(images[batch]), labels[batch]))
+        with low_precision(images.device):
+            loss = functional.cross_entropy(network(images[batch]), labels[batch])
+        return descend(optimizer, loss)
 
     run = Run(seed=int(torch.randint(2**31, ())))
     sizes = {"examples": len(images), "batch_size": _BATCH_SIZE, "steps": steps}

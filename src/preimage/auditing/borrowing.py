@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from preimage.errors import require
 from preimage.seeding import derive_seed, seeded
 
 
@@ -29,6 +30,18 @@ def all_seeded(*parts: object) -> Iterator[None]:
 def same_draws() -> AbstractContextManager[None]:
     """In here, a random model draws the same numbers each time, so that runs can be compared."""
     return all_seeded("same draws")
+
+
+def input_like(model: nn.Module, x: Tensor, device: torch.device | None) -> Tensor:
+    """An empty tensor with the device and the precision that the model's input should have."""
+    tensors = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
+    first = next(tensors, x)
+    require(
+        first.dtype in (torch.float32, torch.float64),
+        f"{first.dtype} is too coarse for small changes to an image: "
+        "audit model.float(), or wrap the model in one that takes float32 images",
+    )
+    return first.new_empty(0, device=device)
 
 
 @contextmanager

@@ -67,7 +67,9 @@ def calling_line() -> str:
     frame: Any = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, _HERE)):
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    # Code that was sent to a worker has lost its file's name, but its module has not.
+    file = frame.f_globals.get("__file__") or frame.f_code.co_filename
+    return f"{os.path.basename(file)}:{frame.f_lineno}"
 
 
 def suspicion(

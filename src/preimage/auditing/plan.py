@@ -22,7 +22,7 @@ Attack = Callable[..., Tensor]
 """Takes x, y and the threat; and `targets`, if it is a targeted one."""
 
 _LIKELY_RIVALS = 3
-_LEAST_BLOCK = 16
+_LEAST_BLOCK = 12
 # Stopping this far past the boundary leaves room for rounding to 8 bits.
 _CONFIDENCE = 0.5
 _RANDOM_CONFIDENCE = 4.0

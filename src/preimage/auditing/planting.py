@@ -18,6 +18,8 @@ from preimage.auditing.views import View
 from preimage.threat import Threat
 
 NAME = "planted adversarial examples are missed"
+NOT_NEEDED = Check(NAME, False, "Not needed: no image is called robust for want of an attack.")
+NOT_REACHED = Check(NAME, False, "Not run: the audit was stopped first.")
 _PASS_SHARE = 0.9
 # A model may be truly constant within the threat; a larger one then tests the same attacks.
 _WIDENINGS = (1, 2, 4)
@@ -25,8 +27,6 @@ _WIDENINGS = (1, 2, 4)
 
 def self_test(view: View, x: Tensor, threat: Threat, effort: Effort, batch_size: int) -> Check:
     """Plant an example near each of `x`, the images that the audit is about to call robust."""
-    if not len(x):
-        return Check(NAME, False, "Not needed: every image was broken or proved.")
     samples = effort.plant_samples if batch_size >= 64 else min(effort.plant_samples, 32)
     planted = found = 0
     for image in x[: effort.plants].split(1):

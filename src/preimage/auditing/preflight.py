@@ -1,26 +1,20 @@
 """What must be known about a model before any attack, and the input that must be refused."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
 from preimage.attacks.calling import Model, scores_of
+from preimage.auditing.borrowing import same_draws
 from preimage.errors import Error, first_line, require
 
 _REPEATS = 4
 
 
-@dataclass(frozen=True)
-class Facts:
-    classes: int
-    is_random: bool
-
-
-def inspect(model: Model, x: Tensor, y: Tensor) -> Facts:
+def count_classes(model: Model, x: Tensor, y: Tensor) -> int:
     """Run the model on a few images `x`. `y` holds all the labels."""
     try:
-        scores = scores_of(model, x)
+        with same_draws():
+            scores = scores_of(model, x)
     except Error:
         raise
     except Exception as error:
@@ -35,13 +29,17 @@ def inspect(model: Model, x: Tensor, y: Tensor) -> Facts:
         int(y.max()) < classes,
         f"the labels run up to {int(y.max())}, but the model's classes are 0 to {classes - 1}",
     )
+    return classes
+
+
+def is_random(model: Model, x: Tensor) -> bool:
     # Noise added to an image brings it near a boundary, where even a model of bare labels wavers.
     points = torch.cat([x[: len(x) // 2], (x[len(x) // 2 :] + x[: len(x) - len(x) // 2]) / 2])
     first = scores_of(model, points).nan_to_num(0, 0, 0)
     # Kernels on a GPU differ by rounding from run to run.
     slack = 1e-4 * float(first.std()) if len(first) else 0
     repeats = (scores_of(model, points).nan_to_num(0, 0, 0) for _ in range(_REPEATS))
-    return Facts(classes, any(bool(((again - first).abs() > slack).any()) for again in repeats))
+    return any(bool(((again - first).abs() > slack).any()) for again in repeats)
 
 
 def switched_off(model: nn.Module) -> list[str]:

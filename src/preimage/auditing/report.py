@@ -26,14 +26,14 @@ class Outcome:
     label: int
     outcome: str
     """`wrong` before any attack, `broken`, `survived`, `proved`, or `unfinished`."""
-    accuracy: float
+    accuracy: float | None = None
     """1 or 0; for a random model, the share of fresh draws that were right."""
-    attack: str | None
-    distance: float | None
+    attack: str | None = None
+    distance: float | None = None
     """From the clean image to the one that fools the model; 0 if the clean one does."""
-    prediction: int
+    prediction: int | None = None
     """On the adversarial image."""
-    png: str | None
+    png: str | None = None
     """An 8-bit file that lies in the threat and still fools the model, if there is one."""
 
 
@@ -42,8 +42,12 @@ class Report:
     verdict: str
     status: str
     """`complete`, `partial` or `inconclusive`. Only `complete` passes a gate."""
+    stopped_by: str | None
+    """What made it partial: `the time budget` or `Ctrl-C`."""
     threat: str
     images: int
+    finished: int
+    """The images that got the full audit. They are a fair sample; every accuracy is over them."""
     clean_accuracy: float
     plain_accuracy: float
     """Under PGD on the model's own gradient."""
@@ -57,12 +61,14 @@ class Report:
     """True where plain gradient attacks mislead."""
     false_alarms: float | None
     """The share of clean images that the model's detector rejects."""
+    draws: int
+    """The runs that judged each image: 1 unless the model is random."""
     findings: list[Finding]
     checks: list[Check]
     self_test: Check
     notes: list[str]
     attacks: list[dict[str, Any]]
-    curve: dict[str, Any] = field(repr=False)
+    curve: dict[str, Any] | None = field(repr=False)
     classes: list[str] | None = field(repr=False)
     provenance: dict[str, Any] = field(repr=False)
     outcomes: list[Outcome] = field(repr=False)
@@ -104,8 +110,19 @@ class Report:
         ]:
             with writing(folder / name) as file:
                 file.write(content)
-        for name in stale:
-            (folder / "adversarials" / Path(name).name).unlink(missing_ok=True)
+        _remove_pictures(folder, stale)
+
+
+def remove_report(folder: Path) -> None:
+    """Delete what `Report.save` wrote, and nothing else."""
+    _remove_pictures(folder, _earlier_pictures(folder))
+    for name in ("images.safetensors", "report.html", "report.json"):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _remove_pictures(folder: Path, names: set[str]) -> None:
+    for name in names:
+        (folder / "adversarials" / Path(name).name).unlink(missing_ok=True)
 
 
 def _earlier_pictures(folder: Path) -> set[str]:

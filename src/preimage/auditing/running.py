@@ -1,33 +1,40 @@
 """`audit`: one honest figure for any PyTorch classifier."""
 
+import math
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from preimage import deadline
 from preimage.attacks.calling import checked
 from preimage.attacks.remedies import Surrogate
-from preimage.auditing.borrowing import all_seeded, borrowed
-from preimage.auditing.checks import run_checks
-from preimage.auditing.diagnosis import diagnose
+from preimage.auditing.auditor import Auditor, Settings
+from preimage.auditing.borrowing import borrowed, input_like
+from preimage.auditing.checks import Check
 from preimage.auditing.effort import EFFORTS
-from preimage.auditing.planting import self_test
-from preimage.auditing.preflight import inspect, switched_off
+from preimage.auditing.estimating import estimate
+from preimage.auditing.planting import NOT_NEEDED
+from preimage.auditing.preflight import count_classes, switched_off
 from preimage.auditing.report import Report
-from preimage.auditing.shard import Job, audit_shard
-from preimage.auditing.summing_up import Evidence, provenance, sum_up
-from preimage.auditing.survey import sweep
+from preimage.auditing.resuming import behaviour, open_shelf, provenance
+from preimage.auditing.summing_up import Evidence, sum_up
 from preimage.data.dataset import stratified_order
 from preimage.errors import require
+from preimage.files import PathLike
 from preimage.kernels import parse_device
-from preimage.progress import track
 from preimage.protocols import Certifies
+from preimage.shards.runner import Runner, Where
+from preimage.shards.shelf import Shelf
 from preimage.threat import Threat
 
-SHARD_SIZE = 500
 _BATCH_VALUES = 1_000_000
-_POOL_SIZE = 500
+_POOL_VALUES, _MOST_POOL_IMAGES = 8_000_000, 500
+_SMALLEST_SHARD, _LARGEST_SHARD = 64, 250
 
 
 def audit(
@@ -44,6 +51,12 @@ def audit(
     effort: str = "standard",
     certificates: bool = True,
     classes: Sequence[str] | None = None,
+    folder: PathLike | None = None,
+    overwrite: bool = False,
+    budget: float | None = None,
+    shard_size: int | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
     progress: bool = False,
 ) -> Report:
     """Attack `model` on images `x [N, C, H, W]` in [0, 1] with labels `y [N]`, within `threat`.
@@ -52,6 +65,10 @@ def audit(
     submodule to a function that replaces it in the backward pass, or to `"identity"`. `effort` is
     `quick`, `standard` or `thorough`. `certificates=False` ignores the model's proofs. `device`
     defaults to the model's own. The model comes back as it was.
+
+    `folder` receives each finished shard and then the report; the same call goes on from there.
+    After `budget` seconds, or at Ctrl-C, the report is partial. `workers` starts that many
+    processes for the shards, and `scheduler` sends them to a dask.distributed cluster.
     """
     require(
         isinstance(model, nn.Module),
@@ -59,71 +76,91 @@ def audit(
     )
     require(effort in EFFORTS, f"unknown effort {effort!r}: use {', '.join(EFFORTS)}")
     require(draws >= 2, "draws must be 2 or more")
-    require(batch_size is None or batch_size >= 1, "batch_size must be 1 or more")
+    for name, value in [("batch_size", batch_size), ("shard_size", shard_size), ("budget", budget)]:
+        require(value is None or value > 0, f"{name} must be above 0")
     x, y, threat = checked(x, y, threat)
     require(len(x), "there are no images to audit")
-    notes, tried = switched_off(model), EFFORTS[effort]
-    wanted = None if device is None else parse_device(device)
-    size = batch_size or max(1, min(250, _BATCH_VALUES // x[0].numel()))
+    where, notes = Where(workers, scheduler), switched_off(model)
+    # A cluster's workers may have a GPU that this machine lacks.
+    here = None if device is None or scheduler else parse_device(device)
+    batch_size = batch_size or max(1, min(250, _BATCH_VALUES // x[0].numel()))
+    usual_shard = min(max(_SMALLEST_SHARD, math.ceil(len(x) / 4)), _LARGEST_SHARD, 4 * batch_size)
+    can_prove = isinstance(model, Certifies) and getattr(model, "has_proofs", True)
+    settings = Settings(
+        seed=seed,
+        effort=effort,
+        draws=draws,
+        batch_size=batch_size,
+        shard_size=shard_size or usual_shard,
+        certificates=bool(certificates and can_prove),
+        surrogates=sorted(surrogates or {}),
+    )
 
-    with torch.inference_mode(False), borrowed(model, wanted) as model:
-        like = _first_weight(model, x).new_empty(0, device=wanted)
+    with (
+        deadline.within(budget or math.inf),
+        torch.inference_mode(False),
+        borrowed(model, here if where.is_here else None) as model,
+    ):
+        like = input_like(model, x, here if where.is_here else None)
         x, y = x.cpu(), y.cpu()
         # Every prefix of this order is a fair sample, and so is every shard.
         order = stratified_order(y, seed)
+        pool = order[: min(_MOST_POOL_IMAGES, max(32, _POOL_VALUES // x[0].numel()))]
+        with deadline.suspended():
+            count = count_classes(model, x[pool[:2]].to(like), y)
+            origin, shelf = provenance(model, x, y, asdict(settings)), Shelf(None)
+            if folder is not None:
+                scores = behaviour(model, x[pool[:3]], threat, like)
+                shelf = open_shelf(Path(folder), threat, origin, scores, overwrite)
+            if progress:
+                sample = x[pool[:batch_size]].to(like)
+                print(estimate(model, sample, len(x), EFFORTS[effort], budget), file=sys.stderr)
 
-        def take(index: Tensor) -> tuple[Tensor, Tensor]:
-            return x[index].to(like), y[index].to(like.device)
-
-        sample_size = tried.sample if size >= 32 else min(tried.sample, 8)
-        pool, sample = take(order[:_POOL_SIZE]), take(order[:sample_size])
-        with all_seeded(seed, "survey"):
-            facts = inspect(model, pool[0][: min(size, 16)], y)
-            can_prove = (
-                certificates and isinstance(model, Certifies) and getattr(model, "has_proofs", True)
-            )
-            prover: Any = model if can_prove else None
-            job = Job(model, threat, tried, draws if facts.is_random else 1, size, prover)
-            diagnosis = diagnose(
-                model,
-                *pool,
-                threat,
-                is_random=facts.is_random,
-                surrogates=surrogates or {},
-                effort=tried,
-                batch_size=size,
-            )
-            surveyed = job.referee(*sample)
-            checks = run_checks(surveyed, tried)
-            curve = sweep(surveyed, diagnosis.views[0], tried, prover)
-
-        results = []
-        for number, index in enumerate(track(order.split(SHARD_SIZE), "audit", show=progress)):
-            with all_seeded(seed, "shard", number):
-                earlier = None if number else surveyed
-                results.append(audit_shard(job, diagnosis, *take(index), index, pool[0], earlier))
-
-        is_claimed = torch.cat(
-            [(r.columns["robust"] >= 0.5) & ~r.columns["proved"] for r in results]
+        evidence = Evidence(threat, settings, count, _split(order, settings), notes)
+        move_to = None if where.is_here else device
+        auditor = Auditor(
+            model,
+            threat,
+            settings,
+            surrogates or {},
+            (x[pool].to(like), y[pool]),
+            move_to,
         )
-        with all_seeded(seed, "self-test"):
-            claimed, _ = take(order[is_claimed][: tried.plants])
-            planted = self_test(diagnosis.views[0], claimed, threat, tried, size)
-
-        settings = {"seed": seed, "effort": effort, "draws": job.draws, "batch_size": size}
-        settings |= {"certificates": bool(prover), "surrogates": sorted(surrogates or {})}
-        evidence = Evidence(job, facts, diagnosis, checks, planted, curve, order, results, notes)
-        names = classes or getattr(model, "classes", None)
-        return sum_up(evidence, x, y, names, provenance(model, x, y, like.device, settings))
+        with Runner(auditor, shelf, where, progress) as runner:
+            _gather(runner, evidence, x, y)
+        report = sum_up(evidence, x, y, classes or getattr(model, "classes", None), origin)
+    if folder is not None:
+        report.save(folder)
+    return report
 
 
-def _first_weight(model: nn.Module, x: Tensor) -> Tensor:
-    """A tensor with the device and the precision that the model's input should have."""
-    tensors = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
-    first = next(tensors, x)
-    require(
-        first.dtype in (torch.float32, torch.float64),
-        f"{first.dtype} is too coarse for small changes to an image: "
-        "audit model.float(), or wrap the model in one that takes float32 images",
-    )
-    return first
+def _split(order: Tensor, settings: Settings) -> list[Tensor]:
+    """The first shard, which also bears the checks, and then shards of nearly equal size."""
+    first = EFFORTS[settings.effort].sample if settings.batch_size >= 32 else 8
+    first = min(first, settings.shard_size)
+    count = math.ceil(len(order[first:]) / settings.shard_size)
+    return [order[:first], *(order[first:].tensor_split(count) if count else ())]
+
+
+def _gather(runner: Runner, evidence: Evidence, x: Tensor, y: Tensor) -> None:
+    tasks = {
+        f"{number:06d}": partial(
+            Auditor.shard, number=number, x=x[index], y=y[index], index=index.clone()
+        )
+        for number, index in enumerate(evidence.shards)
+    }
+    try:
+        for name, result in runner.run("audit", tasks):
+            evidence.results[int(name)] = result
+        is_claimed = (evidence.column("robust") >= 0.5) & ~evidence.column("proved")
+        claimed = evidence.finished[is_claimed][: EFFORTS[evidence.settings.effort].plants]
+        if len(claimed) and evidence.threat.radius:
+            task = partial(Auditor.test_itself, x=x[claimed])
+            ((_, result),) = runner.run("self-test", {"self-test": task})
+            evidence.self_test = Check(**result.values)
+        else:
+            evidence.self_test = NOT_NEEDED
+    except deadline.OutOfTime:
+        evidence.stopped_by = "the time budget"
+    except KeyboardInterrupt:
+        evidence.stopped_by = "Ctrl-C"

@@ -13,7 +13,8 @@ from preimage.auditing.exporting import eight_bit
 from preimage.auditing.plan import Plan
 from preimage.auditing.survey import exactly
 from preimage.errors import BrokenCertificate
-from preimage.protocols import Certifies
+from preimage.protocols import Certifies, Rejects
+from preimage.shards.shelf import Result
 from preimage.threat import Threat
 
 
@@ -32,14 +33,6 @@ class Job:
         return Referee(self.model, x, y, self.threat, draws=self.draws, batch_size=self.batch_size)
 
 
-@dataclass(frozen=True)
-class ShardResult:
-    columns: dict[str, Tensor]
-    """Each has one row an image."""
-    attacks: list[str | None]
-    tally: dict[str, list[int]]
-
-
 def audit_shard(
     job: Job,
     diagnosis: Diagnosis,
@@ -48,8 +41,11 @@ def audit_shard(
     index: Tensor,
     pool: Tensor,
     earlier: Referee | None,
-) -> ShardResult:
-    """`index` numbers the images for messages. `earlier` has already judged the first of them."""
+) -> Result:
+    """`index` numbers the images for messages. `earlier` has judged the same ones for the checks.
+
+    Each tensor of the result has one row an image.
+    """
     referee = job.referee(x, y)
     proved = torch.zeros_like(y, dtype=torch.bool)
     if job.prover:
@@ -62,7 +58,8 @@ def audit_shard(
         if earlier and name:
             rows = torch.tensor([i for i, found in enumerate(earlier.attacks) if found == name])
             referee.judge(name, earlier.adversarials[rows], rows.to(y.device))
-    plan.run_adaptive(pool)
+    if job.threat.radius:
+        plan.run_adaptive(pool)
 
     if len(broken := (proved & (referee.accuracy < 0.5)).nonzero()[:, 0]):
         first = int(broken[0])
@@ -82,4 +79,6 @@ def audit_shard(
         "levels": levels,
         "has_png": has_png,
     }
-    return ShardResult({k: v.cpu() for k, v in columns.items()}, referee.attacks, plan.tally)
+    has_detector = isinstance(job.model, Rejects)
+    values = {"attacks": referee.attacks, "tally": plan.tally, "has_detector": has_detector}
+    return Result(values, {name: column.cpu() for name, column in columns.items()})

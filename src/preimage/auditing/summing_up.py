@@ -1,113 +1,120 @@
 """From the evidence of an audit to its report."""
 
-import platform
 from collections.abc import Sequence
-from dataclasses import dataclass
-from importlib import metadata
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-import preimage
 from preimage.attacks.libraries import square_fits
+from preimage.auditing.auditor import Settings
 from preimage.auditing.checks import Check
-from preimage.auditing.diagnosis import Diagnosis
 from preimage.auditing.findings import Finding
-from preimage.auditing.preflight import Facts
+from preimage.auditing.planting import NOT_REACHED
 from preimage.auditing.report import Outcome, Report
-from preimage.auditing.shard import Job, ShardResult
 from preimage.auditing.statistics import wilson
-from preimage.auditing.survey import Sweep
-from preimage.auditing.verdict import is_masked, verdict
-from preimage.data.dataset import digest
-from preimage.protocols import Rejects
+from preimage.auditing.verdict import Figures, is_masked, verdict
+from preimage.shards.shelf import Result
+from preimage.threat import Threat
+
+_UNEXPLAINED = Finding(
+    "misleading",
+    "",
+    "flat or rugged stretches, with no single operation at fault,",
+    "rescaled scores, softened gradients, restarts and query attacks",
+)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Evidence:
-    job: Job
-    facts: Facts
-    diagnosis: Diagnosis
-    checks: list[Check]
-    self_test: Check
-    sweep: Sweep
-    order: Tensor
-    """The images of `shards`, one shard after another. The sweep used the first of them."""
-    shards: list[ShardResult]
+    """What an audit has found so far."""
+
+    threat: Threat
+    settings: Settings
+    classes: int
+    shards: list[Tensor]
+    """The images of each."""
     notes: list[str]
+    results: dict[int, Result] = field(default_factory=dict)
+    """Of the finished shards, by number."""
+    self_test: Check = NOT_REACHED
+    stopped_by: str | None = None
 
+    @property
+    def in_order(self) -> list[Result]:
+        return [self.results[number] for number in sorted(self.results)]
 
-def provenance(
-    model: nn.Module, x: Tensor, y: Tensor, device: torch.device, settings: dict[str, Any]
-) -> dict[str, Any]:
-    """What someone needs to repeat the audit, and to know that it is the same one."""
-    libraries = {name: metadata.version(name) for name in ("numpy", "pyautoattack", "foolbox")}
-    versions = {"preimage": preimage.__version__, "torch": str(torch.__version__), **libraries}
-    weights = [value for value in model.state_dict().values() if isinstance(value, Tensor)]
-    return {
-        "versions": {**versions, "python": platform.python_version()},
-        "settings": settings,
-        "device": str(device),
-        "threads": torch.get_num_threads(),
-        "model": type(model).__name__,
-        "model_sha256": digest(*weights),
-        "data_sha256": digest(x, y),
-    }
+    @property
+    def finished(self) -> Tensor:
+        """The images that got the full audit, in the order of `column`."""
+        return torch.cat([self.shards[0][:0], *(self.shards[n] for n in sorted(self.results))])
+
+    def column(self, name: str) -> Tensor:
+        return torch.cat([result.tensors[name] for result in self.in_order])
+
+    def mean(self, name: str) -> float:
+        return _mean(self.column(name)) if self.results else 0.0
+
+    def value(self, name: str, otherwise: Any) -> Any:
+        """What the first finished shard says about the model."""
+        return self.in_order[0].values.get(name, otherwise) if self.results else otherwise
 
 
 def sum_up(evidence: Evidence, x: Tensor, y: Tensor, names: Any, origin: dict[str, Any]) -> Report:
-    job, count, back = evidence.job, len(x), evidence.order.argsort()
-    shuffled = {
-        name: torch.cat([s.columns[name] for s in evidence.shards])
-        for name in evidence.shards[0].columns
-    }
-    columns = {name: column[back] for name, column in shuffled.items()}
-    clean, plain, robust = (_mean(columns[name]) for name in ("clean", "plain", "robust"))
-    certified = _mean(columns["proved"]) if job.prover else None
-    masked = is_masked(plain, robust, count, evidence.diagnosis, evidence.checks)
+    finished = evidence.finished
+    adversarials, levels = x.clone(), torch.zeros_like(x, dtype=torch.uint8)
+    for number, result in evidence.results.items():
+        adversarials[evidence.shards[number]] = result.tensors["adversarials"].to(x)
+        levels[evidence.shards[number]] = result.tensors["levels"]
+    figures = Figures(
+        threat=str(evidence.threat),
+        images=len(x),
+        finished=len(finished),
+        classes=evidence.classes,
+        clean=evidence.mean("clean"),
+        plain=evidence.mean("plain"),
+        robust=evidence.mean("robust"),
+        certified=evidence.mean("proved") if evidence.settings.certificates else None,
+    )
+    checks = [Check(**check) for check in evidence.value("checks", [])]
+    findings = [Finding(**finding) for finding in evidence.value("findings", [])]
+    masked = is_masked(figures, findings, checks, evidence.value("has_no_gradient", False))
+    findings = findings or ([_UNEXPLAINED] if masked else [])
     status = "inconclusive" if evidence.self_test.fired else "complete"
-    attacks = [name for shard in evidence.shards for name in shard.attacks]
-    findings = _findings(evidence, masked)
-    adversarials = columns["adversarials"].to(x.dtype)
-    has_names = isinstance(names, Sequence) and len(names) == evidence.facts.classes
+    outcomes = _outcomes(evidence, y, evidence.threat.size(adversarials - x))
+    has_names = isinstance(names, Sequence) and len(names) == evidence.classes
+    machines = {
+        name: sorted({result.values[name] for result in evidence.in_order})
+        for name in ("device", "threads")
+    }
     return Report(
-        verdict=verdict(
-            status=status,
-            threat=str(job.threat),
-            images=count,
-            classes=evidence.facts.classes,
-            clean=clean,
-            plain=plain,
-            robust=robust,
-            certified=certified,
-            masked=masked,
-            findings=findings,
-        ),
-        status=status,
-        threat=str(job.threat),
-        images=count,
-        clean_accuracy=clean,
-        plain_accuracy=plain,
-        robust_accuracy=robust,
-        robust_interval=list(wilson(robust, count)),
-        certified_accuracy=certified,
+        verdict=verdict(figures, evidence.stopped_by, evidence.self_test.fired, masked, findings),
+        status="partial" if evidence.stopped_by else status,
+        stopped_by=evidence.stopped_by,
+        threat=figures.threat,
+        images=len(x),
+        finished=len(finished),
+        clean_accuracy=figures.clean,
+        plain_accuracy=figures.plain,
+        robust_accuracy=figures.robust,
+        robust_interval=list(wilson(figures.robust, len(finished))),
+        certified_accuracy=figures.certified,
         masked=masked,
-        false_alarms=_mean(columns["rejected"]) if isinstance(job.model, Rejects) else None,
+        false_alarms=evidence.mean("rejected") if evidence.value("has_detector", False) else None,
+        draws=evidence.value("draws", 1),
         findings=findings,
-        checks=evidence.checks,
+        checks=checks,
         self_test=evidence.self_test,
-        notes=evidence.notes + _notes(evidence, x, columns),
-        attacks=_tally(evidence.shards),
-        curve=_curve(evidence.sweep, job.threat.radius, shuffled),
+        notes=evidence.notes + _notes(evidence, x, outcomes),
+        attacks=_tally(evidence.in_order),
+        curve=_curve(evidence.results.get(0), evidence.threat.radius),
         classes=[str(name) for name in names] if has_names else None,
-        provenance=origin,
-        outcomes=_outcomes(
-            columns, y, [attacks[i] for i in back], job.threat.size(adversarials - x)
-        ),
+        provenance=origin | machines,
+        outcomes=outcomes,
         originals=x,
         adversarials=adversarials,
-        eight_bit=columns["levels"],
+        eight_bit=levels,
     )
 
 
@@ -115,32 +122,16 @@ def _mean(values: Tensor) -> float:
     return float(values.double().sum()) / len(values)
 
 
-def _findings(evidence: Evidence, masked: bool) -> list[Finding]:
-    findings = evidence.diagnosis.findings
-    if masked and not findings:
-        remedy = "rescaled scores, softened gradients, restarts and query attacks"
-        return [
-            Finding(
-                "misleading",
-                "",
-                "flat or rugged stretches, with no single operation at fault,",
-                remedy,
-            )
-        ]
-    return findings
-
-
-def _notes(evidence: Evidence, x: Tensor, columns: dict[str, Tensor]) -> list[str]:
+def _notes(evidence: Evidence, x: Tensor, outcomes: list[Outcome]) -> list[str]:
     notes = []
-    if evidence.facts.is_random:
+    if (draws := evidence.value("draws", 1)) > 1:
         notes.append(
-            f"The model is random. Each figure is an expected accuracy over {evidence.job.draws} "
+            f"The model is random. Each figure is an expected accuracy over {draws} "
             "fresh draws. Square, APGD and FAB were left out, since one lucky draw would stop them."
         )
-    elif not square_fits(x, evidence.job.threat):
+    elif not square_fits(x, evidence.threat):
         notes.append("Square was left out: in L2 it needs square images of 10×10 or more.")
-    is_broken = (columns["robust"] < 0.5) & (columns["clean"] >= 0.5)
-    if fragile := int((is_broken & ~columns["has_png"]).sum()):
+    if fragile := sum(outcome.outcome == "broken" and not outcome.png for outcome in outcomes):
         notes.append(
             f"{fragile} of the adversarial images have no 8-bit PNG form that is inside the threat "
             "and still fools the model. They are only in images.safetensors."
@@ -148,55 +139,46 @@ def _notes(evidence: Evidence, x: Tensor, columns: dict[str, Tensor]) -> list[st
     return notes
 
 
-def _tally(shards: list[ShardResult]) -> list[dict[str, Any]]:
+def _tally(results: list[Result]) -> list[dict[str, Any]]:
     totals: dict[str, dict[str, Any]] = {}
-    for shard in shards:
-        for name, (tried, broke) in shard.tally.items():
+    for result in results:
+        for name, (tried, broke) in result.values["tally"].items():
             total = totals.setdefault(name, {"name": name, "runs": 0, "broke": 0})
             total["runs"] += tried
             total["broke"] += broke
     return list(totals.values())
 
 
-def _curve(sweep: Sweep, radius: float, columns: dict[str, Tensor]) -> dict[str, Any]:
+def _curve(first: Result | None, radius: float) -> dict[str, Any] | None:
     """At the threat's own radius, the sample takes the full audit's outcomes."""
-    count = len(sweep.plain[0])
-    adaptive = [
-        torch.minimum(row, plain)
-        .cpu()
-        .minimum(columns["robust" if size >= radius else "clean"][:count])
-        for size, row, plain in zip(sweep.radii, sweep.adaptive, sweep.plain, strict=True)
-    ]
-    lines = {"plain": sweep.plain, "adaptive": adaptive, "proved": sweep.proved}
+    if first is None:
+        return None
+    radii, tensors = first.values["radii"], first.tensors
+    ceiling = torch.stack([tensors["robust" if size >= radius else "clean"] for size in radii])
+    lines = {
+        "plain": tensors["plain by radius"],
+        "adaptive": tensors["adaptive by radius"]
+        .minimum(tensors["plain by radius"])
+        .minimum(ceiling),
+        "proved": tensors.get("proved by radius"),
+    }
     means = {name: None if rows is None else list(map(_mean, rows)) for name, rows in lines.items()}
-    return {"images": count, "radius": radius, "radii": sweep.radii, **means}
+    return {"images": ceiling.shape[1], "radius": radius, "radii": radii, **means}
 
 
-def _outcomes(
-    columns: dict[str, Tensor], y: Tensor, attacks: list[str | None], distances: Tensor
-) -> list[Outcome]:
+def _outcomes(evidence: Evidence, y: Tensor, distances: Tensor) -> list[Outcome]:
+    outcomes = [Outcome(index, label, "unfinished") for index, label in enumerate(y.tolist())]
     names = ("clean", "robust", "proved", "predictions", "has_png")
-    rows = zip(
-        y.tolist(),
-        attacks,
-        distances.tolist(),
-        *(columns[name].tolist() for name in names),
-        strict=True,
-    )
-    outcomes = []
-    for index, (label, attack, distance, clean, robust, proved, prediction, has_png) in enumerate(
-        rows
-    ):
-        kind = (
-            "wrong"
-            if clean < 0.5
-            else "broken"
-            if robust < 0.5
-            else "proved"
-            if proved
-            else "survived"
+    for number, result in evidence.results.items():
+        columns = (result.tensors[name].tolist() for name in names)
+        rows = zip(
+            evidence.shards[number].tolist(), result.values["attacks"], *columns, strict=True
         )
-        png = f"adversarials/{index:05d}.png" if has_png and kind == "broken" else None
-        gap = {"wrong": 0.0, "broken": distance}.get(kind)
-        outcomes.append(Outcome(index, label, kind, robust, attack, gap, prediction, png))
+        for index, attack, clean, robust, proved, prediction, has_png in rows:
+            kinds = {"wrong": clean < 0.5, "broken": robust < 0.5, "proved": proved}
+            kind = next((name for name, applies in kinds.items() if applies), "survived")
+            png = f"adversarials/{index:05d}.png" if has_png and kind == "broken" else None
+            gap = {"wrong": 0.0, "broken": float(distances[index])}.get(kind)
+            label = outcomes[index].label
+            outcomes[index] = Outcome(index, label, kind, robust, attack, gap, prediction, png)
     return outcomes

@@ -1,7 +1,6 @@
 """The part of an audit that runs on a sample: the checks, and accuracy against the radius."""
 
-from dataclasses import dataclass
-
+import torch
 from torch import Tensor
 
 from preimage.attacks.referee import Referee
@@ -14,18 +13,13 @@ from preimage.threat import Threat
 FRACTIONS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
 
 
-@dataclass(frozen=True)
-class Sweep:
-    """Each sampled image's accuracy `[N]` at each radius, from one short attack there."""
+def sweep(
+    referee: Referee, view: View, effort: Effort, prover: Certifies | None
+) -> tuple[list[float], dict[str, Tensor]]:
+    """Radii, and each image's accuracies `[radii, N]`, from one short attack at each radius.
 
-    radii: list[float]
-    plain: list[Tensor]
-    adaptive: list[Tensor]
-    proved: list[Tensor] | None
-
-
-def sweep(referee: Referee, view: View, effort: Effort, prover: Certifies | None) -> Sweep:
-    """`referee` keeps whatever is found within its own threat."""
+    `referee` keeps whatever is found within its own threat.
+    """
     threat = referee.threat
     limit = threat.unbounded(referee.x.shape[1:].numel()).radius
     fractions = FRACTIONS if effort.restarts else FRACTIONS[1::2]
@@ -45,12 +39,13 @@ def sweep(referee: Referee, view: View, effort: Effort, prover: Certifies | None
     plain = accuracies("plain PGD", plain_attack(referee.model, referee.draws > 1, effort))
     adaptive = accuracies(f"PGD ({view.name})", adaptive_attack(view, effort.steps))
     threats.insert(0, Threat(threat.norm, 0))
-    proved = None
+    lines = {"plain": plain, "adaptive": adaptive}
     if prover:
-        proved = [
+        lines["proved"] = [
             referee.clean * prover.certify(referee.x, exactly(t)).to(referee.clean) for t in threats
         ]
-    return Sweep([within.radius for within in threats], plain, adaptive, proved)
+    curves = {f"{name} by radius": torch.stack(rows).cpu() for name, rows in lines.items()}
+    return [within.radius for within in threats], curves
 
 
 def exactly(threat: Threat) -> str:

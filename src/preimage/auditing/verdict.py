@@ -1,7 +1,8 @@
 """Whether plain attacks misled, and the sentence that says so."""
 
+from dataclasses import dataclass
+
 from preimage.auditing.checks import Check
-from preimage.auditing.diagnosis import Diagnosis
 from preimage.auditing.findings import Finding
 from preimage.auditing.preflight import is_near_chance
 from preimage.auditing.statistics import is_clearly_above
@@ -11,46 +12,65 @@ _GAP_WITH_A_CAUSE = 0.02
 _GAP_WITHOUT = 0.10
 
 
+@dataclass(frozen=True)
+class Figures:
+    """The accuracies are over the `finished` images."""
+
+    threat: str
+    images: int
+    finished: int
+    classes: int
+    clean: float
+    plain: float
+    robust: float
+    certified: float | None
+
+    def __str__(self) -> str:
+        scope = f"{self.finished:,} image{'s' * (self.finished != 1)} at {self.threat}"
+        clean = f"(clean: {self.clean:.1%})"
+        if self.certified is None:
+            return f"at most {self.robust:.1%} of {scope} stay correct under attack {clean}"
+        bracket = f"between {self.certified:.1%} (proved) and {self.robust:.1%} (attacked)"
+        return f"{bracket} of {scope} stay correct {clean}"
+
+
 def is_masked(
-    plain: float, robust: float, images: int, diagnosis: Diagnosis, checks: list[Check]
+    figures: Figures, findings: list[Finding], checks: list[Check], has_no_gradient: bool
 ) -> bool:
-    has_cause = bool(diagnosis.findings) or any(check.fired for check in checks)
+    has_cause = bool(findings) or any(check.fired for check in checks)
     margin = _GAP_WITH_A_CAUSE if has_cause else _GAP_WITHOUT
-    return diagnosis.has_no_gradient or is_clearly_above(plain - robust, images, margin)
+    gap = figures.plain - figures.robust
+    return has_no_gradient or is_clearly_above(gap, figures.finished, margin)
 
 
 def verdict(
-    *,
-    status: str,
-    threat: str,
-    images: int,
-    classes: int,
-    clean: float,
-    plain: float,
-    robust: float,
-    certified: float | None,
+    figures: Figures,
+    stopped_by: str | None,
+    failed_self_test: bool,
     masked: bool,
     findings: list[Finding],
 ) -> str:
-    scope = f"{images:,} image{'s' * (images != 1)} at {threat}"
-    if certified is None:
-        figure = f"at most {robust:.1%} of {scope} stay correct under attack (clean: {clean:.1%})"
-    else:
-        figure = (
-            f"between {certified:.1%} (proved) and {robust:.1%} (attacked) of {scope} "
-            f"stay correct (clean: {clean:.1%})"
+    start = ""
+    if stopped_by:
+        start = (
+            f"Partial: {stopped_by} stopped the audit, and {figures.finished:,} of "
+            f"{figures.images:,} images got the full set of attacks. "
         )
-    if is_near_chance(clean, classes):
-        return (
+    if not figures.finished:
+        return start + "Nothing is known about the model's robustness."
+    if is_near_chance(figures.clean, figures.classes):
+        return start + (
             f"Clean accuracy is near chance, so check the pixel scale, the channel order and the "
-            f"label order before you trust that {figure}."
+            f"label order before you trust that {figures}."
         )
-    if status == "inconclusive":
+    if failed_self_test:
         return (
-            f"Inconclusive: the attacks failed their own test on this model, so although {figure}, "
-            "the truth may be far lower."
+            f"Inconclusive: the attacks failed their own test on this model. They show that "
+            f"{figures}, but the truth may be far lower."
         )
     if masked:
-        cause = f", because {findings[0].summary}" if findings else ""
-        return f"This model hides its gradients{cause}: plain PGD leaves {plain:.1%}, but {figure}."
-    return f"No sign that plain attacks mislead: {figure}."
+        return start + (
+            f"This model hides its gradients, because {findings[0].summary}: "
+            f"plain PGD leaves {figures.plain:.1%}, but {figures}."
+        )
+    return start + f"No sign that plain attacks mislead: {figures}."

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import preimage
-from preimage.cli import audit, classify, evaluate, explain, models, reproduce, train
+from preimage.cli import audit, classify, evaluate, explain, export, models, reproduce, train
 from preimage.cli.printing import complain
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ for command in (
     evaluate.evaluate,
     audit.audit,
     reproduce.reproduce,
+    export.export,
     models.models,
 ):
     app.command()(command)

@@ -30,7 +30,9 @@ def audit(
     threat: options.Threat = None,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", help="A folder for the page, the JSON and the images."),
+        Option(
+            "--output", "-o", help="A folder for the report. Run again with it, the audit goes on."
+        ),
     ] = None,
     limit: options.Limit = None,
     classes: Annotated[
@@ -53,8 +55,15 @@ def audit(
         int | None, Option(help="Images at once; lower it to save memory.")
     ] = None,
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace another audit's report.")
+        bool, Option("--overwrite", help="Start over, replacing what the folder holds.")
     ] = False,
+    budget: Annotated[
+        str | None,
+        Option(metavar="TIME", help="Stop after 90s, 10m or 2h, with a partial report."),
+    ] = None,
+    shard_size: Annotated[int | None, Option(help="Images that are saved at once.")] = None,
+    workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
     as_json: options.Json = False,
     split: options.Split = "test",
     seed: options.Seed = 0,
@@ -64,12 +73,11 @@ def audit(
     from preimage.cli.targets import load_target, read_for
 
     least = None if fail_under is None else _share(fail_under)
+    seconds = options.parse_duration(budget)
     if threat:
         preimage.Threat.parse(threat)
     if output:
         check_writable(output / "report.json")
-        is_free = overwrite or not (output / "report.json").exists()
-        require(is_free, f"{output} holds a report: choose another folder, or add --overwrite")
     target = load_target(model, data)
     if isinstance(target, preimage.InversionClassifier):
         threat = threat or target.record.get("threat")
@@ -96,14 +104,20 @@ def audit(
         effort=effort,
         certificates=certificates,
         classes=images.classes,
+        folder=output,
+        overwrite=overwrite,
+        budget=seconds,
+        shard_size=shard_size,
+        workers=workers,
+        scheduler=scheduler,
         progress=True,
     )
-    if output:
-        report.save(output)
     if as_json:
         print(json.dumps(report.summary()))
     else:
         _print(report, output)
+    if report.stopped_by == "Ctrl-C":
+        raise typer.Exit(130)
     if least is not None and not report.passes(least):
         is_complete = report.status == "complete"
         complain(
@@ -124,7 +138,12 @@ def _share(text: str) -> float:
 
 
 def _print(report: "Report", output: Path | None) -> None:
-    print(plain(report.verdict), end="\n\n")
+    print(plain(report.verdict))
+    if report.stopped_by and output:
+        print("Run the same command again to go on.")
+    if not report.finished:
+        return
+    print()
     low, high = map(percent, report.robust_interval)
     rows = [
         ("clean", report.clean_accuracy, ""),

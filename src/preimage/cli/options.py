@@ -30,6 +30,12 @@ Solver = Annotated[str | None, Option(help="For a GAN model: fast (the default) 
 Steps = Annotated[int | None, Option(help="For a GAN model: the solver's steps, the paper's T.")]
 Starts = Annotated[int | None, Option(help="For a GAN model: starts a class, the paper's N.")]
 Beta = Annotated[float | None, Option(help="For a GAN model: the paper's β (default 0.5).")]
+Workers = Annotated[
+    int | None, Option(help="Start this many processes. Needs the [cluster] extra.")
+]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run on this dask.distributed cluster.")
+]
 Size = Annotated[str | None, Option(metavar="HxW", help="Resize the images to this.")]
 
 
@@ -42,6 +48,15 @@ def parse_pair(text: str | None, kind: type, example: str) -> Any:
     except ValueError:
         raise Error(f"cannot read {text!r}: write it as in {example}") from None
     return first, second
+
+
+def parse_duration(text: str | None) -> float | None:
+    """Seconds, from `90`, `90s`, `10m` or `1.5h`."""
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(s|m|min|h|)", text.strip())):
+        raise Error(f"cannot read the time {text!r}: write it as 90s, 10m or 2h")
+    return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
 
 
 def parse_size(text: str | None) -> Any:

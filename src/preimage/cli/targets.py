@@ -17,7 +17,7 @@ from torch import nn
 import preimage
 from preimage.attacks.calling import scores_of
 from preimage.auditing.borrowing import borrowed
-from preimage.auditing.preflight import inspect
+from preimage.auditing.preflight import count_classes
 from preimage.data.dataset import Data
 from preimage.data.preparing import Preparation
 from preimage.errors import Error, first_line, require
@@ -126,7 +126,7 @@ def read_for(
             coloured = data.images.expand(-1, 3, -1, -1)
             data = replace(data, images=coloured) if _accepts(probe, coloured[:2]) else data
         like = next((weight for weight in probe.parameters()), data.images)
-        count = inspect(probe, data.images[:2].to(like.dtype), torch.zeros(1)).classes
+        count = count_classes(probe, data.images[:2].to(like.dtype), torch.zeros(1))
     if names:
         require(
             len(names) == count, f"{len(names)} classes are named, but the model scores {count}"

@@ -1,12 +1,12 @@
 """Image files, decoded to the picture that a person sees."""
 
 import warnings
-from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from preimage.errors import Error, first_line
+from preimage.files import PathLike
 
 MAX_PIXELS = 120_000_000
 SUFFIXES = frozenset(
@@ -19,7 +19,8 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _DRAFT_SIDE = 400
 
 
-def open_image(path: Path) -> Image.Image:
+def open_image(path: PathLike) -> Image.Image:
+    """An image file, decoded as `classify` decodes it."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)

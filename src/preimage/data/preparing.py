@@ -25,6 +25,7 @@ class Preparation:
     """Find the ink, make it light on black, and centre it, as was done for MNIST."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))  # JSON gives a list.
         require(
             len(self.shape) == 3 and all(type(size) is int and size > 0 for size in self.shape),
             f"an image shape is three positive whole numbers (C, H, W), not {self.shape}",

@@ -7,7 +7,7 @@ from torch.nn import functional
 from preimage.data.augmenting import Augmentation
 from preimage.fitting import Run, adam, descend, fit, one_cycle
 from preimage.gan.dense import Encoder
-from preimage.inversion.objective import PRIOR_WEIGHT, objective
+from preimage.inversion.objective import objective
 from preimage.inversion.problem import Generate
 from preimage.kernels import low_precision
 
@@ -29,20 +29,22 @@ def _with_noise(images: Tensor) -> Tensor:
     return (images + level * torch.randn_like(images)).clamp(0, 1)
 
 
-def _losses(generator: Generate, x: Tensor, latents: Tensor, labels: Tensor) -> Tensor:
+def _losses(
+    generator: Generate, x: Tensor, latents: Tensor, labels: Tensor, weight: float
+) -> Tensor:
     """The objective `[N, k]` at `latents [N, k, d]` and `labels [N, k]`."""
     with low_precision(x.device):
         generated = generator(latents.flatten(0, 1), labels.flatten())
-    return objective(x[:, None], generated.unflatten(0, labels.shape), latents, PRIOR_WEIGHT)
+    return objective(x[:, None], generated.unflatten(0, labels.shape), latents, weight)
 
 
 def _variational_loss(
-    generator: nn.Module, x: Tensor, latents: Tensor, spreads: Tensor, labels: Tensor
+    generator: nn.Module, x: Tensor, latents: Tensor, spreads: Tensor, labels: Tensor, weight: float
 ) -> Tensor:
     """The objective under noise on z, less the noise's entropy: a conditional VAE's loss."""
     noisy = latents + spreads * torch.randn_like(spreads)
-    entropy = 2 * PRIOR_WEIGHT * spreads.log().sum(-1)
-    return (_losses(generator, x, noisy, labels) - entropy).mean()
+    entropy = 2 * weight * spreads.log().sum(-1)
+    return (_losses(generator, x, noisy, labels, weight) - entropy).mean()
 
 
 def refine(
@@ -54,6 +56,7 @@ def refine(
     classes: int,
     augmentation: Augmentation,
     contrast: float | None,
+    prior_weight: float,
     steps: int,
     run: Run,
 ) -> None:
@@ -79,17 +82,26 @@ def refine(
         candidates = _candidate_classes(own, classes)
         with low_precision(x.device):
             latents, spreads = encoder(x, candidates)
-        losses = _losses(fixed_generator, x, latents, candidates)
+        losses = _losses(fixed_generator, x, latents, candidates, prior_weight)
         loss = _RIVAL_SHARE * losses.sum(1).mean() + losses[count:, 0].sum() / count
         loss = loss + _variational_loss(
-            generator, clean, latents[:count, :1], spreads[:count, :1], candidates[:count, :1]
+            generator,
+            clean,
+            latents[:count, :1],
+            spreads[:count, :1],
+            candidates[:count, :1],
+            prior_weight,
         )
         if contrast and classes > 1:
             nearest = losses[:count].detach().index_fill(1, own.new_zeros(1), -torch.inf)
             chosen = nearest.topk(min(classes, 1 + _RIVALS), largest=False).indices
             rows = torch.arange(count, device=x.device)[:, None]
             close = _losses(
-                generator, clean, latents.detach()[rows, chosen], candidates[rows, chosen]
+                generator,
+                clean,
+                latents.detach()[rows, chosen],
+                candidates[rows, chosen],
+                prior_weight,
             )
             mistake = -functional.log_softmax(-close / _TEMPERATURE, 1)[:, 0].mean()
             loss = loss + contrast * _TEMPERATURE * mistake

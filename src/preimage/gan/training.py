@@ -10,11 +10,17 @@ from preimage.gan.dense import Encoder
 from preimage.gan.refining import BATCH_SIZE, refine
 from preimage.gan.settings import GanSettings
 from preimage.gan.wgan import train_wgan
+from preimage.inversion.objective import PRIOR_WEIGHT
 from preimage.seeding import seeded
 
 
 def train_gan(
-    images: Tensor, labels: Tensor, classes: int, settings: GanSettings, run: Run
+    images: Tensor,
+    labels: Tensor,
+    classes: int,
+    settings: GanSettings,
+    run: Run,
+    prior_weight: float = PRIOR_WEIGHT,
 ) -> tuple[nn.Module, Encoder]:
     """The trained generator and its encoder."""
     _, channels, height, width = images.shape
@@ -38,6 +44,7 @@ def train_gan(
             classes=classes,
             augmentation=augmentation,
             contrast=contrast,
+            prior_weight=prior_weight,
             steps=steps_for(epochs, len(images), BATCH_SIZE),
             run=run,
         )

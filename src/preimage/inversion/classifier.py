@@ -79,7 +79,8 @@ class InversionClassifier(nn.Module, ABC):
     def generate(self, labels: Tensor, seed: int = 0) -> Tensor:
         """A random image `[N, C, H, W]` of each class in `labels [N]`."""
 
-    def _losses(self, x: Tensor) -> Tensor:
+    def losses(self, x: Tensor) -> Tensor:
+        """`[N, classes]` for one chunk of `query` images, unchecked and without a graph."""
         return self._solve(x).losses
 
     def query(self, x: Tensor) -> Tensor:
@@ -90,13 +91,21 @@ class InversionClassifier(nn.Module, ABC):
         """Scores `[N, classes]` for images `[N, C, H, W]` in [0, 1]."""
         x = self.query(self._checked(x))
         if not (x.requires_grad and torch.is_grad_enabled()):
-            return -self._by_chunk(x, lambda part: [self._losses(part)])[0]
+            return -self._by_chunk(x, lambda part: [self.losses(part)])[0]
         found = self._invert(x)
         # Equation 7: the loss moves with x as if the closest image stood still.
         residuals = torch.sub(x.detach()[:, None], found.images, out=found.images).flatten(2)
         with full_precision(x.device):
             moved = (x - x.detach()).flatten(1)[:, None] @ residuals.mT
         return -(found.losses + 2 * moved[:, 0])
+
+    def predict(self, x: Tensor) -> Tensor:
+        """`[N]`: the index of each image's class. With many classes it beats `forward`'s argmax."""
+        return self.leading(x, 1).argmax(1)
+
+    def leading(self, x: Tensor, places: int) -> Tensor:
+        """The scores, without a graph. A class outside the best `places` may get −∞ instead."""
+        return self.forward(x.detach() if isinstance(x, Tensor) else x)
 
     def invert(self, x: Tensor) -> Inversion:
         """Each class's closest image to each of `x [N, C, H, W]`, with its latent and loss."""
@@ -110,6 +119,10 @@ class InversionClassifier(nn.Module, ABC):
         """bool `[N]`, from the model's `scores`: no class can generate anything near the image."""
         limit = torch.inf if self.unfamiliar_above is None else self.unfamiliar_above
         return -scores.amax(1) > limit
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        """`[N, classes]`, from the model's `scores`, calibrated on held-out clean images."""
+        return (scores / self.record.get("temperature", 1.0)).softmax(1)
 
     @property
     def has_proofs(self) -> bool:

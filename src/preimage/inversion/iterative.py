@@ -97,6 +97,20 @@ class IterativeClassifier(InversionClassifier):
         with torch.no_grad():
             return self.decode(latents.to(self._anchor), labels.to(self.device))
 
+    def history(self, x: Tensor, steps: Sequence[int]) -> Tensor:
+        """`[N, steps, classes, starts]`: the paper's solver's losses after each of `steps`."""
+        solver, problem = self.solver, Problem(self.decode, prior_weight(self.beta))
+        if not isinstance(solver, PaperSolver) or max(steps) > solver.steps:
+            raise Error(f"a history needs solver='paper', with {max(steps)} steps or more")
+
+        def losses(part: Tensor) -> list[Tensor]:
+            return [solver.descend(problem, part, self._starts_for(part), steps)[0]]
+
+        return self._by_chunk(self._checked(x), losses)[0]
+
+    def _starts_for(self, x: Tensor) -> Tensor:
+        return self._random_starts.to(x).repeat(len(x), 1, 1, 1)
+
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise Error("a wrapped generator is your own code: save its weights, and wrap it again")
 
@@ -107,7 +121,7 @@ class IterativeClassifier(InversionClassifier):
     def _solve(self, x: Tensor) -> Inversion:
         weight = prior_weight(self.beta)
         labels = torch.arange(len(self.classes), device=x.device).expand(len(x), -1)
-        starts = self._random_starts.to(x).repeat(len(x), 1, 1, 1)
+        starts = self._starts_for(x)
         if isinstance(self.solver, PaperSolver):
             latents = self.solver.solve(Problem(self.decode, weight), x, starts)
         else:

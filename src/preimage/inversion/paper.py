@@ -1,5 +1,6 @@
 """Algorithms 1 and 2 as published: RMSprop from random starts, for every class."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,18 +23,28 @@ class PaperSolver:
 
     def solve(self, problem: Problem, x: Tensor, starts: Tensor) -> Tensor:
         """The best latent `[N, classes, d]` for `x [N, C, H, W]`, from `[N, classes, S, d]`."""
+        losses, latents = self.descend(problem, x, starts, [self.steps])
+        return best_start(losses[:, 0], latents)
+
+    def descend(
+        self, problem: Problem, x: Tensor, starts: Tensor, recorded: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
+        """The losses `[N, R, classes, S]` after each `recorded` step, and the last latents."""
         count, classes, tries, size = starts.shape
         targets = x.repeat_interleave(classes * tries, 0)
         labels = torch.arange(classes, device=x.device).repeat_interleave(tries).repeat(count)
         latents = starts.reshape(-1, size).clone()
         # torch.optim.RMSprop's update, with its defaults; making one costs a second of imports.
         mean_square = torch.zeros_like(latents)
+        history = []
         for _ in range(self.steps):
-            _, gradients = problem.losses_and_gradients(targets, latents, labels)
+            losses, gradients = problem.losses_and_gradients(targets, latents, labels)
+            history.append(losses)
             mean_square.lerp_(gradients.square(), 0.01)
             latents.addcdiv_(gradients, mean_square.sqrt() + 1e-8, value=-self.rate)
-        losses = problem.losses(targets, latents, labels)
-        return best_start(losses.view(starts.shape[:3]), latents.view(starts.shape))
+        history.append(problem.losses(targets, latents, labels))
+        kept = torch.stack([history[step].view(starts.shape[:3]) for step in recorded], 1)
+        return kept, latents.view(starts.shape)
 
 
 def best_start(losses: Tensor, latents: Tensor) -> Tensor:

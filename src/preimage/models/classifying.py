@@ -75,7 +75,7 @@ def _predict(
 ) -> Iterator[Prediction]:
     readable = (levels for _, levels in batch if not isinstance(levels, Error))
     x = torch.from_numpy(model.preparation.stack(readable))
-    scores = model(x)
+    scores = model.leading(x, 2)
     radii = model.radius(x, norm).tolist() if norm else [None] * len(x)
     best, first = scores.max(1)
     second = scores.scatter(1, first[:, None], -torch.inf).argmax(1)

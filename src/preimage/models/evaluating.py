@@ -30,6 +30,7 @@ class Evaluation:
     classes: list[str]
     confusion: Tensor = field(repr=False)
     """`[true class, predicted class]` counts."""
+    scores: Tensor = field(repr=False)
     predictions: Tensor = field(repr=False)
     losses: Tensor = field(repr=False)
     """`[N]`, the winning class's loss."""
@@ -96,6 +97,7 @@ def evaluate(
         unfamiliar=_share(model.is_unfamiliar(best[:, None])),
         classes=list(model.classes),
         confusion=pairs.bincount(minlength=count * count).view(count, count),
+        scores=torch.cat(scores),
         predictions=predictions,
         losses=-best,
         curve=_curve(torch.cat(radii).where(is_right, -1)) if radii else None,

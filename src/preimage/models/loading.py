@@ -32,8 +32,9 @@ def load(
     path = _locate(model)
     with torch.inference_mode(False):
         description, tensors = read_model(path)
+        tensors = {name: tensor.float() for name, tensor in tensors.items()}
         try:
-            preparation = Preparation(tuple(description["input_shape"]), description["digits"])
+            preparation = Preparation(description["input_shape"], description["digits"])
             loaded = _KINDS[description["generator"]].restore(
                 description["settings"], tensors, description["classes"], preparation
             )

@@ -20,6 +20,7 @@ from preimage.gan.settings import PRESETS, GanSettings
 from preimage.gan.training import train_gan
 from preimage.inversion.classifier import InversionClassifier
 from preimage.kernels import parse_device
+from preimage.models.calibrating import fit_temperature
 from preimage.models.evaluating import evaluate
 from preimage.threat import Threat
 
@@ -66,11 +67,11 @@ def train(
 
     rest, held_out = data.hold_out(min(_MAX_HELD_OUT, max(1, len(data) // 6)), seed)
     model = fit_to(rest)
-    figures, limit = _measure(model, held_out) if len(held_out) else (None, None)
+    record, limit = _measure(model, held_out) if len(held_out) else ({"held_out": None}, None)
     if generator == "atlas" and len(data) < _REFIT_BELOW and len(held_out):
         model = fit_to(data)
     model.unfamiliar_above = limit
-    model.record.update(seed=seed, images=len(data), held_out=figures)
+    model.record.update(record, seed=seed, images=len(data))
     return model
 
 
@@ -111,7 +112,7 @@ def _fit(
 
 
 def _measure(model: InversionClassifier, held_out: Data) -> tuple[dict[str, Any], float]:
-    """The figures on held-out images, and the loss above which an image is unfamiliar."""
+    """What held-out images show, and the loss above which an image is unfamiliar."""
     result = evaluate(model, held_out)
     figures = {
         "images": len(held_out),
@@ -121,4 +122,5 @@ def _measure(model: InversionClassifier, held_out: Data) -> tuple[dict[str, Any]
     }
     # A few images understate the tail, so the limit moves out by what they cannot show.
     limit = result.losses.quantile(_FAMILIAR_SHARE, interpolation="higher")
-    return figures, float(limit) * (1 + 5 / len(held_out)) + 1e-3
+    record = {"held_out": figures, "temperature": fit_temperature(result.scores, held_out.labels)}
+    return record, float(limit) * (1 + 5 / len(held_out)) + 1e-3

@@ -1,30 +1,88 @@
-"""Finished cells of a table, kept on disk so that a stopped run goes on."""
+"""One figure in a table: what is measured, and on how many images."""
 
-import json
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
-from preimage.errors import Error, first_line
-from preimage.files import writing
-from preimage.seeding import derive_seed
+from preimage.paper.columns import ATLASES, COLUMNS, DEFENSE_GAN, GAN, PUBLISHED
+from preimage.paper.substitutes import GRADIENT_MILLISECONDS
+
+HOLDOUT, STEPS, STEP_SIZE = 160, 40, 0.01
+TEST_IMAGES, BLACK_BOX_PGD_IMAGES = 10_000, 1500
+
+CLEAN, FGSM, PGD, LONG_PGD, MARGIN_PGD = "no attack", "FGSM", "PGD", "long PGD", "margin PGD"
+BPDA, AUDIT, PROVED = "BPDA", "audit", "proved"
+NO_PRIOR, SOLVER_RUN, LOSSES = "no log P", "solver run", "losses"
+
+_ROUND_COUNTS = (20, 30, 50, 100, 200, 300, 500, 1000, 2000, 3000, 5000)
+_AUDIT_GRADIENTS, _PROOF_MILLISECONDS = 1200, 2
+_LEAST_IMAGES = {AUDIT: 50, SOLVER_RUN: 30, NO_PRIOR: 30}
 
 
-class Cells:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+@dataclass(frozen=True)
+class Cell:
+    data: str
+    column: str
+    measure: str = CLEAN
+    threat: str = "linf:0"
+    substitute: str | None = None
+    """Set for a black-box attack."""
+    repeat: int = 0
 
-    def get(self, key: dict[str, Any], compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """The cell for `key`, which must hold everything that its value depends on."""
-        path = self.folder / f"{derive_seed(sorted(key.items())):08x}.json"
-        if not path.exists():
-            content = {"format_version": 1, "key": key, "value": compute()}
-            with writing(path) as file:
-                file.write(json.dumps(content, indent=1).encode())
-        try:
-            value: dict[str, Any] = json.loads(path.read_bytes())["value"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise Error(
-                f"cannot read {path} ({first_line(error)}): delete it to compute it again"
-            ) from error
-        return value
+    @property
+    def attacked(self) -> str:
+        """The column whose model the attacker sees. Thousands of queries, or forty steps, through
+        the published solver would take hours, so the fast one stands in for it.
+        """
+        is_cheap = self.measure == FGSM and not self.substitute
+        return GAN if self.column == PUBLISHED and not is_cheap else self.column
+
+    @property
+    def steps(self) -> int:
+        """Without BPDA, Defense-GAN has no gradient: after one step, PGD would only stand still."""
+        is_still = self.column == DEFENSE_GAN and self.measure != BPDA and not self.substitute
+        return 1 if self.measure == FGSM or is_still else STEPS
+
+    @property
+    def milliseconds(self) -> float:
+        """A rough cost for one image."""
+        column = COLUMNS[self.column]
+        if self.measure in (CLEAN, NO_PRIOR, SOLVER_RUN):
+            return column.forward
+        if self.measure in (AUDIT, PROVED):
+            is_proof = self.measure == PROVED
+            return _PROOF_MILLISECONDS if is_proof else _AUDIT_GRADIENTS * column.gradient
+        step = GRADIENT_MILLISECONDS.get(self.substitute or "", COLUMNS[self.attacked].gradient)
+        return column.forward + self.steps * step
+
+    @property
+    def papers_images(self) -> int:
+        if not self.substitute:
+            return TEST_IMAGES
+        return TEST_IMAGES - HOLDOUT if self.measure == FGSM else BLACK_BOX_PGD_IMAGES
+
+
+@dataclass(frozen=True)
+class Scale:
+    """How large a run is."""
+
+    cell_seconds: float = 1.5
+    """A cell gets about as many images as two cores manage in this time."""
+    full: bool = False
+    """The paper's counts, and audits of the GAN models and Defense-GAN."""
+    limit: int | None = None
+
+    def images(self, cell: Cell) -> int:
+        # At the paper's counts, the published solver and the audits would take days.
+        is_sampled = cell.column == PUBLISHED or cell.measure == AUDIT
+        seconds = max(self.cell_seconds, 300 * self.full)
+        affordable = max(1000 * seconds / cell.milliseconds, _LEAST_IMAGES.get(cell.measure, 20))
+        count = cell.papers_images
+        if affordable < count and (is_sampled or not self.full):
+            count = max(size for size in _ROUND_COUNTS if size <= affordable)
+        return min(count, self.limit or count)
+
+    def includes(self, cell: Cell) -> bool:
+        if cell.measure == PROVED:
+            return cell.column in ATLASES
+        if cell.measure == AUDIT:
+            return cell.column != PUBLISHED and (self.full or cell.column not in (GAN, DEFENSE_GAN))
+        return True

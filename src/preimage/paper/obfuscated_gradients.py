@@ -1,13 +1,12 @@
 """The defences of Athalye et al. (2018): under plain PGD, their attack, and the audit."""
 
-import json
-import sys
 import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from preimage import zoo
@@ -16,12 +15,15 @@ from preimage.attacks.referee import Referee
 from preimage.auditing.borrowing import all_seeded
 from preimage.auditing.plan import propose
 from preimage.auditing.running import audit
-from preimage.auditing.statistics import wilson
-from preimage.data.dataset import Data, digest
+from preimage.data.dataset import Data
 from preimage.data.reading import read
-from preimage.files import PathLike, check_writable, writing
-from preimage.paper.cells import Cells
+from preimage.files import PathLike, check_writable
+from preimage.kernels import parse_device
+from preimage.paper import results
 from preimage.paper.chosen_attacks import chosen_attack
+from preimage.paper.writing_up import markdown_table, with_interval
+from preimage.shards.runner import Runner, Where
+from preimage.shards.shelf import Result, Shelf
 from preimage.threat import Threat
 
 STACK = "bit-depth+jpeg+resize-pad"
@@ -41,6 +43,8 @@ def reproduce(
     limit: int = 500,
     effort: str = "standard",
     seed: int = 0,
+    device: str | torch.device = "cpu",
+    where: Where = Where(),
 ) -> str:
     """Write the table to `folder` as Markdown and JSON, and return the Markdown.
 
@@ -58,45 +62,47 @@ def reproduce(
         if isinstance(data, str) and data in ("mnist", "fashion-mnist")
         else read(data, "train")
     )
-    rows, cells = [], Cells(folder / "cells")
+    tasks = {}
     for name in defences or usual:
-        print(f"{name} ...", file=sys.stderr)
         model, is_slow = zoo.load(name, source), any(slow in name for slow in _SLOW)
         part = read(images, like=model).sample(_SLOW_IMAGES if is_slow else None, seed)  # type: ignore[arg-type]
-        key = {
-            "defence": name,
-            "threat": str(within),
-            "effort": "quick" if is_slow else effort,
-            "seed": seed,
-        }
-        key["digest"] = digest(part.images, part.labels, *model.state_dict().values())
-        rows.append(
-            cells.get(key, partial(_row, name, model, part, within, str(key["effort"]), seed))
+        tried = "quick" if is_slow else effort
+        key = results.cell_name(name, within, tried, seed, results.fingerprint(model, part))
+        tasks[key] = partial(
+            _row, name=name, model=model, data=part, threat=within, effort=tried, seed=seed
         )
+    with Runner(device, Shelf(folder / "cells"), where, progress=True) as runner:
+        finished = dict(runner.run("defences", tasks))
 
+    rows = [finished[key].values for key in tasks]
     table = _markdown(rows, within)
-    summary = json.dumps({"format_version": 1, "threat": str(within), "rows": rows}, indent=1)
-    for suffix, text in [("md", table), ("json", summary)]:
-        with writing(folder / f"obfuscated-gradients.{suffix}") as file:
-            file.write(text.encode())
+    results.save(folder / "obfuscated-gradients", table, {"threat": str(within), "rows": rows})
     return table
 
 
 def _row(
-    name: str, model: nn.Module, data: Data, threat: Threat, effort: str, seed: int
-) -> dict[str, Any]:
-    x, y = data.images, data.labels
-    report = audit(model, x, y, threat, seed=seed, effort=effort)
+    device: str | torch.device,
+    name: str,
+    model: nn.Module,
+    data: Data,
+    threat: Threat,
+    effort: str,
+    seed: int,
+) -> Result:
+    x, y = (part.to(parse_device(device)) for part in (data.images, data.labels))
+    report = audit(model.to(x.device), x, y, threat, seed=seed, effort=effort)
+    if report.stopped_by:
+        raise KeyboardInterrupt
     with all_seeded(seed, "chosen"):
         started = time.perf_counter()
         scores_of(model, x, _BATCH_SIZE)
         seconds = (time.perf_counter() - started) / len(x)
-        referee = Referee(model, x, y, threat, draws=report.provenance["settings"]["draws"])
+        referee = Referee(model, x, y, threat, draws=report.draws)
         title, attack = chosen_attack(name, model, threat)
         index = referee.survivors
         referee.judge(title, propose(attack, x[index], y[index], threat, _BATCH_SIZE), index)
         chosen = referee.robust_accuracy
-    return {
+    values = {
         "defence": name,
         "images": len(x),
         "effort": effort,
@@ -113,34 +119,22 @@ def _row(
         "attacks": report.attacks,
         "seconds_an_image": seconds,
     }
+    return Result(values)
 
 
 def _markdown(rows: list[dict[str, Any]], threat: Threat) -> str:
-    lines = [
-        f"Accuracy in percent at `{threat}`, with 95% intervals. Attacks give upper bounds.",
-        "",
-        "| Defence | Images | Clean | Plain PGD | Chosen attack | Audit | Masked | Checks fired |",
-        "| --- | --- | --- | --- | --- | --- | --- | --- |",
-    ]
+    header = ["Defence", "Images", "Clean", "Plain PGD", "Chosen attack", "Audit", "Masked"]
+    lines = []
     for row in rows:
         clean, plain, chosen, audited = (
-            "{:.1f} ({:.0f}–{:.0f})".format(
-                *(100 * v for v in (row[key], *wilson(row[key], row["images"])))
-            )
-            for key in ("clean", "plain", "chosen", "audit")
+            with_interval(row[key], row["images"]) for key in ("clean", "plain", "chosen", "audit")
         )
         if row["false_alarms"] is not None:
             clean += f"; {100 * row['false_alarms']:.1f} false alarms"
         if row["status"] != "complete":
             audited += f", {row['status']}"
-        cells = [
-            f"`{row['defence']}`",
-            row["images"],
-            clean,
-            plain,
-            f"{chosen}, {row['chosen_attack']}",
-            audited,
-        ]
-        cells += ["yes" if row["masked"] else "no", ", ".join(map(str, row["checks"])) or "none"]
-        lines.append("| " + " | ".join(map(str, cells)) + " |")
-    return "\n".join(lines) + "\n"
+        figures = [clean, plain, f"{chosen}, {row['chosen_attack']}", audited]
+        signs = ["yes" if row["masked"] else "no", ", ".join(map(str, row["checks"])) or "none"]
+        lines.append([f"`{row['defence']}`", row["images"], *figures, *signs])
+    caption = f"Accuracy in percent at `{threat}`, with 95% intervals. Attacks give upper bounds."
+    return f"{caption}\n\n{markdown_table([*header, 'Checks fired'], lines)}"

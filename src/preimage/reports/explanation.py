@@ -25,14 +25,14 @@ def explanation_figure(
     columns, aspect = len(shown) + 1, min(max(seen.shape[1] / seen.shape[2], 0.3), 2)
     figure = Figure(figsize=(max(columns, 6), 2 * aspect + 1), layout="constrained")
     top, bottom = figure.subplots(2, columns)
-    _show(top[0], seen, "what the\nmodel saw", False)
+    show_panel(top[0], seen, "what the\nmodel saw", False)
     bottom[0].axis("off")
     legend = "laid over it:\nmagenta, the\nimage; green,\nthe class"
     bottom[0].text(0.5, 0.5, legend, ha="center", va="center", size=8, color=GREY)
     for column, index in enumerate(shown, start=1):
         name = "".join(c if c.isprintable() else "?" for c in classes[index][:13])
-        _show(top[column], images[index], f"{name}\nloss {losses[index]:.1f}", index == winner)
-        _show(bottom[column], overlay(seen, images[index]), "", index == winner)
+        show_panel(top[column], images[index], f"{name}\nloss {losses[index]:.1f}", index == winner)
+        show_panel(bottom[column], overlay(seen, images[index]), "", index == winner)
     title = "Each class's closest image. The least loss wins"
     if len(shown) < len(classes):
         title += f" (the best {len(shown)} of {len(classes)} classes)"
@@ -40,7 +40,7 @@ def explanation_figure(
     return figure
 
 
-def _show(axes: Axes, pixels: Pixels, title: str, is_winner: bool) -> None:
+def show_panel(axes: Axes, pixels: Pixels, title: str, is_winner: bool) -> None:
     axes.imshow(as_picture(pixels).convert("RGB"), interpolation="nearest")
     axes.set(xticks=[], yticks=[])
     colour, weight = (GREEN, "bold") if is_winner else (GREY, "normal")

@@ -62,5 +62,5 @@ def audit_page(report: dict[str, Any], originals: Pixels, adversarials: Pixels) 
     environment.filters["percent"] = lambda share: f"{100 * share:.1f}%"
     gallery = _gallery(report, originals, adversarials)
     return environment.get_template("audit.html").render(
-        report, plot=_curve(report), gallery=gallery
+        report, plot=report["curve"] and _curve(report), gallery=gallery
     )

@@ -1,7 +1,8 @@
 """Cascade adversarial training (Na et al., 2018).
 
 The network learns from its own one-step examples and from iterative examples of an earlier, already
-defended network. A penalty draws each example's embedding, its scores, to the clean image's.
+defended network. A penalty draws each example's embedding, its scores, and the clean image's
+together.
 """
 
 import copy
@@ -26,8 +27,7 @@ def cascade_loss(
     own = examples(network, x[:half], y[:half], "fgsm", threat)
     inherited = examples(earlier, x[half:], y[half:], "pgd", threat, steps=5)
     clean, attacked = network(torch.cat([x, own, inherited])).float().chunk(2)
-    # The clean embedding is the pivot: only the adversarial one moves.
-    distance = (attacked - clean.detach()).square().sum(1).mean()
+    distance = (attacked - clean).square().sum(1).mean()
     mistakes = functional.cross_entropy(torch.cat([clean, attacked]), y.repeat(2))
     loss: Tensor = mistakes + EMBEDDING_WEIGHT * distance
     return loss
@@ -45,7 +45,7 @@ def build(
         def loss(x: Tensor, y: Tensor, _: float) -> Tensor:
             return cascade_loss(network, earlier, x, y, threat)
 
-        train_classifier("cascade", network, shop.data, epochs, shop.run, loss, warp=0)
+        train_classifier("cascade", network, shop.data, epochs, shop.run, loss, rate=1e-3, warp=0)
 
     key = f"cascade-{threat.radius:.4g}-{epochs:g}"
     return shop.trained(key, lambda: copy.deepcopy(classifier), train, classifier)

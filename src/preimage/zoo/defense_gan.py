@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from preimage.errors import require
 from preimage.gan.settings import GanSettings
-from preimage.gan.wgan import train_wgan
+from preimage.gan.training import train_gan
 from preimage.inversion.classifier import Inversion
 from preimage.inversion.paper import best_start
 from preimage.inversion.problem import Problem
@@ -14,14 +14,17 @@ from preimage.seeding import generator_for
 from preimage.zoo.networks import Defended
 from preimage.zoo.workshop import Workshop
 
-SETTINGS = GanSettings(latent_size=128, width=256, epochs=60, rate=1e-3)
+SETTINGS = GanSettings(latent_size=128, width=256, epochs=20, refine_epochs=14, warp=0.5)
 MOMENTUM = 0.7
-_RATE = 0.3
+# The projection ignores log P, so refinement may lean on it less, and reconstruct more.
+_PRIOR_WEIGHT = 0.15
 _ELEMENTS_AT_ONCE = 400_000
 
 
 class Projection(nn.Module):
     """Minimises ‖x − G(z)‖² by gradient descent with momentum, and returns the best G(z)."""
+
+    rate = 0.01
 
     def __init__(self, generator: nn.Module, steps: int, starts: int) -> None:
         super().__init__()
@@ -55,7 +58,7 @@ class Projection(nn.Module):
         for step in range(self.steps):
             _, gradients = problem.losses_and_gradients(targets, latents, labels)
             velocity = gradients.add_(velocity, alpha=MOMENTUM)
-            latents.sub_(velocity, alpha=_RATE * (1 if step < 0.8 * self.steps else 0.1))
+            latents.sub_(velocity, alpha=self.rate * (1 if step < 0.8 * self.steps else 0.1))
         losses = problem.losses(targets, latents, labels).view(len(x), 1, starts.shape[1])
         return best_start(losses, latents.view_as(starts)[:, None])
 
@@ -75,14 +78,24 @@ class Purified(Defended):
         return self.defence.decode(latents)
 
 
-def trained_generator(shop: Workshop) -> nn.Module:
-    def train(generator: nn.Module) -> None:
-        one_class = torch.zeros_like(shop.data.labels)
-        critic = SETTINGS.critic(shop.shape, 1)
-        train_wgan(generator, critic, shop.data.images, one_class, SETTINGS, shop.run)
+def trained_networks(shop: Workshop) -> nn.ModuleList:
+    """The generator, and an encoder for it.
 
-    return shop.trained("defense-gan", lambda: SETTINGS.generator(shop.shape, 1), train)
+    A WGAN-GP small enough for a CPU reconstructs too poorly to be a fair opponent, so it gets the
+    same refinement as the bundled GAN models, without their classes.
+    """
+
+    def make() -> nn.ModuleList:
+        return nn.ModuleList([SETTINGS.generator(shop.shape, 1), SETTINGS.encoder(shop.shape, 1)])
+
+    def train(networks: nn.ModuleList) -> None:
+        one_class = torch.zeros_like(shop.data.labels)
+        networks[0], networks[1] = train_gan(
+            shop.data.images, one_class, 1, SETTINGS, shop.run, _PRIOR_WEIGHT
+        )
+
+    return shop.trained("defense-gan", make, train)
 
 
 def build(shop: Workshop, classifier: nn.Module, steps: int = 200, starts: int = 10) -> nn.Module:
-    return Purified(Projection(trained_generator(shop), steps, starts), classifier)
+    return Purified(Projection(trained_networks(shop)[0], steps, starts), classifier)

@@ -1,0 +1,30 @@
+"""What people would use in place of preimage."""
+
+import torch
+from pyautoattack import AutoAttack
+from torch import nn
+
+import preimage
+
+
+def madry(shape: tuple[int, ...] = (1, 28, 28), classes: int = 10) -> nn.Module:
+    """Madry's MNIST network, for images of any `shape`."""
+    channels, height, width = shape
+    first = [nn.Conv2d(channels, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
+    second = [nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
+    dense = [nn.Linear(64 * (height // 4) * (width // 4), 1024), nn.ReLU()]
+    return nn.Sequential(*first, *second, nn.Flatten(), *dense, nn.Linear(1024, classes))
+
+
+def three_epochs(data: preimage.Data) -> None:
+    network = madry(data.images.shape[1:], len(data.classes))
+    optimizer = torch.optim.Adam(network.parameters())
+    for _ in range(3):
+        for batch in torch.randperm(len(data)).split(128):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(network(data.images[batch]), data.labels[batch]).backward()
+            optimizer.step()
+
+
+def autoattack(model: nn.Module, x: torch.Tensor, y: torch.Tensor, radius: float) -> torch.Tensor:
+    return AutoAttack(model, eps=radius, norm="Linf", seed=0).run_standard_evaluation(x, y)[0]

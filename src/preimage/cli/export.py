@@ -1,0 +1,21 @@
+"""`preimage export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import preimage
+from preimage.cli import options
+from preimage.cli.printing import plain
+from preimage.files import check_writable
+
+
+def export(
+    model: options.ModelArgument,
+    output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
+) -> None:
+    """Write an atlas model as ONNX, with its classes, threshold and preparation."""
+    check_writable(output, inputs=[model])
+    preimage.export(model, output)
+    print(plain(f"Wrote {output}"))

@@ -1,0 +1,50 @@
+"""The models in the columns of the paper's tables."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from preimage import zoo
+from preimage.models.loading import load
+
+GAN, PUBLISHED, DEFENSE_GAN = "gan", "gan-published", "defense-gan"
+FGSM_STRONG, FGSM_WEAK, PGD_TRAINED = "fgsm-0.3", "fgsm-0.15", "pgd-trained"
+ATLAS_L2, ATLAS_LINF = "atlas-l2", "atlas-linf"
+ATLASES = (ATLAS_L2, ATLAS_LINF)
+INVERTING = (GAN, PUBLISHED, *ATLASES)
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    forward: float
+    """Rough milliseconds an image on two cores. They only set how many images a cell gets."""
+    gradient: float
+
+
+COLUMNS = {
+    GAN: Column("GAN", 0.8, 1.2),
+    PUBLISHED: Column("GAN, published solver", 300, 300),
+    DEFENSE_GAN: Column("Defense-GAN", 6, 6),
+    FGSM_STRONG: Column("FGSM training, 0.3", 0.02, 0.05),
+    FGSM_WEAK: Column("FGSM training, 0.15", 0.02, 0.05),
+    PGD_TRAINED: Column("PGD training", 0.02, 0.05),
+    ATLAS_L2: Column("Atlas, L2", 0.01, 0.05),
+    ATLAS_LINF: Column("Atlas, L∞", 0.01, 0.05),
+}
+
+
+def build(data: str, column: str) -> nn.Module:
+    """The column's model for `mnist` or `fashion-mnist`, from bundled weights."""
+    if column in (GAN, PUBLISHED):
+        return load(f"{data}-gan", solver="fast" if column == GAN else "paper")
+    if column in ATLASES:
+        return load(data if column == ATLAS_L2 else f"{data}-linf")
+    if column == DEFENSE_GAN:
+        return zoo.load("defense-gan", data)
+    if column == PGD_TRAINED:
+        # For the same threat as the L∞ atlas.
+        settings = {} if data == "mnist" else {"epsilon": 0.1, "epochs": 6}
+        return zoo.load("adversarial-training", data, **settings)
+    epsilon = 0.3 if column == FGSM_STRONG else 0.15
+    return zoo.load("adversarial-training", data, attack="fgsm", epsilon=epsilon)
