@@ -54,7 +54,8 @@ def brute_force_radius(model, x, norm):
 
 @pytest.mark.parametrize("norm", ["l2", "linf"])
 @pytest.mark.parametrize("seed", range(36))
-def test_proofs_are_sound_against_brute_force(seed, norm):
+def test_proofs_are_sound_against_brute_force(seed, norm, monkeypatch):
+    monkeypatch.setattr("preimage.atlas.chosen_rows._LEAST_WIDE_ELEMENTS", 100 * (seed % 7 < 4))
     model = random_atlas(seed)
     x = awkward_images(model)
     truth, _ = brute_force_radius(model, x, norm)
@@ -120,7 +121,9 @@ def test_inversion_is_the_least_squares_solution(seed):
     assert torch.autograd.gradcheck(model, (0.05 + 0.9 * x).requires_grad_())
 
 
-def test_the_training_gradient_of_the_duels_is_autograds():
+@pytest.mark.parametrize("least_wide", [0, 10**9], ids=["grouped", "gathered"])
+def test_the_training_gradient_of_the_duels_is_autograds(least_wide, monkeypatch):
+    monkeypatch.setattr("preimage.atlas.chosen_rows._LEAST_WIDE_ELEMENTS", least_wide)
     charts = random_atlas(16).double().charts
     rows = charts.rows.requires_grad_()
     own, rivals = torch.randint(len(rows), (5, 2)), torch.randint(len(rows), (5, 3))

@@ -213,6 +213,15 @@ def test_an_ambiguous_csv_names_the_cause(text, cause, tmp_path):
         preimage.read(tmp_path / "a.csv")
 
 
+def test_numbered_pixel_columns_may_be_shuffled_among_others(tmp_path):
+    order = sorted(range(16), key=str)
+    header = ",".join(["note", *(f"pixel{i}" for i in order), "label"])
+    row = ",".join(["checked", *map(str, order), "7.0E+00"])
+    (tmp_path / "a.csv").write_text(f"{header}\n{row}\n")
+    data = preimage.read(tmp_path / "a.csv")
+    assert ((255 * data.images).round().flatten().tolist(), data.classes) == ([*range(16)], ("7",))
+
+
 def test_arrays_tensors_and_datasets():
     tensors = torch.tensor(PIXELS[:, None]) / 255, torch.tensor(LABELS)
     pictures = list(map(Image.fromarray, PIXELS)), LABELS.tolist()

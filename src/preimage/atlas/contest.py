@@ -20,11 +20,18 @@ _SCORE_ELEMENTS = 1_500_000
 
 
 def contest(
-    charts: Charts, curve: ToneCurve, x: Tensor, labels: Tensor, threat: Threat, dropout: float
+    charts: Charts,
+    curve: ToneCurve,
+    x: Tensor,
+    labels: Tensor,
+    threat: Threat,
+    dropout: float,
+    gives_up: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For `x [B, n]`: the loss on the robust radius, on the clean decision, and the inversion loss.
 
     `dropout` hides that share of each image's own charts, so that no chart serves one image alone.
+    `gives_up` spends little on images that are far from being safe.
     """
     curved = curve(x)
     points = charts.coordinates(curved)
@@ -52,7 +59,7 @@ def contest(
     shortfall, beyond_hope = (
         functional.softplus(r - radius, 1 / _SOFTNESS) for r in (_AIM, _HOPELESS)
     )
-    robust = shortfall - (1 - _HOPELESS_SHARE) * beyond_hope
+    robust = shortfall - gives_up * (1 - _HOPELESS_SHARE) * beyond_hope
     mistake = functional.softplus(torch.logsumexp(-before, 1))
     inversion = clean.own_scores[:, 0, 0] + (curved - charts.mean).square().sum(1)
     return robust.mean(), mistake.mean(), inversion.mean()

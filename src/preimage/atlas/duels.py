@@ -3,50 +3,14 @@
 Sizes: B images, M rivals of each, T own charts of each, n pixels, D basis vectors, rank r.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from preimage.atlas.charts import Charts
-
-
-def _gather(table: Tensor, index: Tensor) -> Tensor:
-    return table.index_select(0, index.flatten()).unflatten(0, index.shape)
-
-
-class _ApplyRows(torch.autograd.Function):
-    """`points [P, L, D] @ gathered.mT`, for `gathered [P, T (r + 1), D]` = `table[index [P, T]]`.
-
-    Autograd would build an outer product for each point, then scatter them. Summing the points
-    chart by chart gives the table's gradient ten times as fast.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, points: Tensor, table: Tensor, index: Tensor, gathered: Tensor) -> Tensor:
-        ctx.save_for_backward(points, index, gathered)
-        ctx.table_shape = table.shape
-        return points @ gathered.mT
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        points, index, gathered = ctx.saved_tensors
-        charts, rows, _ = ctx.table_shape
-        chart, order = index.repeat_interleave(points.shape[1], 0).flatten().sort(stable=True)
-        starts = torch.searchsorted(chart, torch.arange(charts, device=chart.device))
-        each_row = torch.arange(rows, device=chart.device)[:, None]
-        for_table = functional.embedding_bag(
-            (order // index.shape[1]).repeat(rows),
-            points.flatten(0, 1),
-            (starts + each_row * len(order)).flatten(),
-            per_sample_weights=grad.reshape(-1, rows)[order].T.flatten(),
-            mode="sum",
-        )
-        for_points = grad @ gathered if ctx.needs_input_grad[0] else None
-        return for_points, for_table.unflatten(0, (rows, charts)).transpose(0, 1), None, None
+from preimage.atlas.chosen_rows import chosen_rows, gather
 
 
 def _score(projected: Tensor) -> Tensor:
@@ -81,10 +45,10 @@ class Duels:
     def __init__(self, charts: Charts, own: Tensor, rivals: Tensor) -> None:
         """`own [B, T]` and `rivals [B, M]` index the charts."""
         self.charts, self.own, self.rivals = charts, own, rivals
-        self.own_rows = _gather(charts.rows.detach(), own).flatten(1, 2)
-        self.own_offsets = _gather(charts.offsets, own)[:, None]
-        self.rival_rows = _gather(charts.rows.detach(), rivals)
-        self.rival_offsets = _gather(charts.offsets, rivals)
+        self.own_rows = chosen_rows(charts, own)
+        self.own_offsets = gather(charts.offsets, own)[:, None]
+        self.rival_rows = chosen_rows(charts, rivals.reshape(-1, 1))
+        self.rival_offsets = gather(charts.offsets, rivals)
 
     def at(self, points: Tensor) -> Standing:
         """Each duel at its own point, `[B, M, D]`."""
@@ -93,21 +57,18 @@ class Duels:
 
     def at_each(self, points: Tensor) -> list[Standing]:
         """Each duel at L points, `[B, M, L, D]`."""
-        apply: Callable[..., Tensor] = _ApplyRows.apply
-        table, leading = self.charts.rows, points.shape[:3]
-        rival = apply(
-            points.flatten(0, 1), table, self.rivals.reshape(-1, 1), self.rival_rows.flatten(0, 1)
-        )
-        own = apply(points.flatten(1, 2), table, self.own, self.own_rows)
-        rival = rival.view(*leading, -1) + self.rival_offsets[:, :, None]
-        own = own.view(*leading, self.own.shape[1], -1) + self.own_offsets[:, None]
+        leading = points.shape[:3]
+        rival = self.rival_rows.apply(points.flatten(0, 1))
+        own = self.own_rows.apply(points.flatten(1, 2))
+        rival = rival.reshape(*leading, -1) + self.rival_offsets[:, :, None]
+        own = own.reshape(*leading, self.own.shape[1], -1) + self.own_offsets[:, None]
         return [Standing(*pair) for pair in zip(rival.unbind(2), own.unbind(2), strict=True)]
 
     def half_gradient(self, standing: Standing, shares: Tensor) -> Tensor:
         """`[B, M, n]`: half the gradient in pixels of the margins, mixed by `shares [B, M, T]`."""
-        rival = (_half_slope(standing.rival)[:, :, None] @ self.rival_rows)[:, :, 0]
-        own = (shares[..., None] * _half_slope(standing.own)).flatten(2) @ self.own_rows
-        return self.charts.to_pixels(rival - own)
+        rival = self.rival_rows.combine(_half_slope(standing.rival).flatten(0, 1)[:, None])
+        own = self.own_rows.combine((shares[..., None] * _half_slope(standing.own)).flatten(2))
+        return self.charts.to_pixels(rival.view_as(own) - own)
 
 
 def first_shares(margins: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Defaults that are drawn from the data: the tone curve, the sizes, and the margin."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -9,12 +11,16 @@ from preimage.atlas.settings import AtlasSettings
 from preimage.atlas.starting import first_charts, principal_components
 from preimage.atlas.tone import ToneCurve
 from preimage.errors import require
+from preimage.kernels import linear
+from preimage.seeding import generator_for
 from preimage.threat import Threat
 
 _SAMPLE = 2000
-_KEPT_VARIANCE = 0.93
+_RANK, _KEPT_VARIANCE = 24, 0.93
 _LEAST_DIMENSIONS, _MOST_DIMENSIONS = 64, 256
 _MOST_WEIGHTS = 200_000_000
+_WIDE_RANK, _WIDE_DIMENSIONS = 160, 384
+_LEAST_MARGIN = 0.055
 
 
 def _sample(pixels: Tensor, count: int = _SAMPLE) -> Tensor:
@@ -23,6 +29,24 @@ def _sample(pixels: Tensor, count: int = _SAMPLE) -> Tensor:
 
 def _is_two_tone(pixels: Tensor) -> bool:
     return bool(((_sample(pixels) - 0.5).abs() > 0.4).float().mean() > 0.85)
+
+
+def is_scattered(pixels: Tensor, labels: Tensor) -> bool:
+    """Whether an image's nearest neighbour is mostly of another class, as among photographs.
+
+    Many small charts then only learn the training set by heart; one wide chart a class does better.
+    """
+    chosen = torch.randperm(len(pixels), generator=generator_for("scatter"))[:_SAMPLE]
+    pixels, labels = pixels[chosen], labels[chosen]
+    distances = linear(pixels, -2 * pixels, pixels.square().sum(1)).fill_diagonal_(torch.inf)
+    return bool((labels[distances.argmin(1)] == labels).float().mean() < 0.5)
+
+
+def training_threat(threat: Threat, spread: float) -> Threat:
+    """A margin that is tiny beside the images' `spread` teaches little, so L2 aims at no less."""
+    return (
+        Threat("l2", max(threat.radius, _LEAST_MARGIN * spread)) if threat.norm == "l2" else threat
+    )
 
 
 def choose_curve(pixels: Tensor, threat: Threat | None) -> ToneCurve:
@@ -45,6 +69,7 @@ def starting_charts(
     classes: int,
     threat: Threat | None,
     given: AtlasSettings,
+    scattered: bool,
 ) -> Charts:
     count, size = pixels.shape
     per_class = count // classes
@@ -53,6 +78,13 @@ def starting_charts(
         bool(threat and threat.norm == "linf") and not _is_two_tone(pixels) and per_class >= 100
     )
     pixels = curve(pixels)
+    if scattered and not as_points:
+        wide = min(_WIDE_RANK, per_class // 8, size // 3)
+        is_wide = wide > _RANK and given.rank is None and not given.charts
+        dimensions = given.dimensions or max(
+            _MOST_DIMENSIONS, wide * _WIDE_DIMENSIONS // _WIDE_RANK
+        )
+        given = replace(given, charts=1, rank=wide, dimensions=dimensions) if is_wide else given
     basis = None
     if (given.dimensions or (size if as_points else _LEAST_DIMENSIONS)) < size:
         basis, shares = principal_components(pixels, given.dimensions or _MOST_DIMENSIONS)
@@ -61,7 +93,7 @@ def starting_charts(
     dimensions = size if basis is None else len(basis)
     rank = given.rank
     if rank is None:
-        rank = 0 if as_points else min(24, max(per_class - 1, 0), dimensions // 3)
+        rank = 0 if as_points else min(_RANK, max(per_class - 1, 0), dimensions // 3)
     rank = min(rank, dimensions)
     charts = given.charts or max(
         1, min(96, per_class // 20) if as_points else min(32, per_class // 40)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from preimage.atlas import l2, linf
 from preimage.atlas.charts import Charts
+from preimage.atlas.chosen_rows import is_wide
 from preimage.atlas.pairs import Pairs
 from preimage.atlas.screening import Screen
 from preimage.atlas.tone import ToneCurve
@@ -105,7 +106,8 @@ class Prover:
         all_images, all_rivals = is_open.nonzero().unbind(1)
         # The L∞ bound looks at each of a rival's directions in pixels.
         images_a_pair = 2 + (self.charts.rank if self.norm == "linf" else 0)
-        elements = self.charts.rows[0].numel() + images_a_pair * self.pixels.shape[1]
+        copied = 0 if is_wide(self.charts) else self.charts.rows[0].numel()
+        elements = copied + images_a_pair * self.pixels.shape[1]
         size = max(16, _PAIR_ELEMENTS // elements)
         for start in range(0, len(all_images), size):
             images, rivals = all_images[start : start + size], all_rivals[start : start + size]

@@ -7,7 +7,13 @@ from torch import Tensor, nn
 
 from preimage.atlas.charts import Charts, limit_sigma, orthonormal
 from preimage.atlas.contest import contest
-from preimage.atlas.planning import choose_curve, natural_margin, starting_charts
+from preimage.atlas.planning import (
+    choose_curve,
+    is_scattered,
+    natural_margin,
+    starting_charts,
+    training_threat,
+)
 from preimage.atlas.settings import AtlasSettings
 from preimage.atlas.tone import ToneCurve
 from preimage.data.augmenting import FINE, Augmentation
@@ -70,7 +76,8 @@ def train_atlas(
     pixels = images.flatten(1)
     with seeded(run.seed, "start"), torch.no_grad():
         curve = ToneCurve(*given.curve) if given.curve else choose_curve(pixels, threat)
-        start = starting_charts(pixels, curve, labels, classes, threat, given)
+        scattered = is_scattered(pixels, labels)
+        start = starting_charts(pixels, curve, labels, classes, threat, given, scattered)
         sample = torch.randperm(len(pixels))[:1000]
         threat = threat or natural_margin(start, curve(pixels[sample])).scaled(1 / curve.slope)
         first_loss = float(contest(start, curve, pixels[sample], labels[sample], threat, 0)[2])
@@ -80,8 +87,10 @@ def train_atlas(
         steps = min(max(steps, _LEAST_STEPS), _MOST_STEPS)
 
     learner = _Learner(start)
-    spread = (
-        float((curve(pixels[sample]) - start.mean).square().sum(1).mean() / _MNIST_VARIANCE) ** 0.5
+    variance = (curve(pixels[sample]) - start.mean).square().sum(1).mean()
+    spread, aim = (
+        float(variance / _MNIST_VARIANCE) ** 0.5,
+        training_threat(threat, float(variance.sqrt())),
     )
     rates = [
         (learner.centres, 0.007 * spread),
@@ -95,7 +104,7 @@ def train_atlas(
     def step(batch: Tensor, done: float) -> Tensor:
         x = augmentation(images[batch], labels[batch]).flatten(1)
         robust, mistake, inversion = contest(
-            learner.charts(), curve, x, labels[batch], threat, _DROPOUT * (1 - done)
+            learner.charts(), curve, x, labels[batch], aim, _DROPOUT * (1 - done), not scattered
         )
         loss = robust + given.clean_weight * mistake + inversion_weight * inversion
         loss = descend(optimizer, loss, one_cycle(done, warm_up=0.08))

@@ -12,6 +12,8 @@ from preimage.errors import Error
 from preimage.protocols import Generates, Inverts
 from preimage.threat import Threat
 
+_PURIFIER_STEPS = 6
+
 
 class _Best:
     """The point with the highest margin so far, for each image."""
@@ -76,7 +78,9 @@ def joint(
     """Optimise the image and a latent together (after Jalal et al., 2019).
 
     The latent follows the image, and the image is drawn to what the latent generates while it
-    climbs the margin. The model's own inversion then has a good match to find.
+    climbs the margin. The model's own inversion then has a good match to find. A purifier, with one
+    generator for all classes, discards any change off that generator's surface, so there the image
+    moves along the surface instead.
     """
     x, y, threat = checked(x, y, threat)
     source = generator or model
@@ -86,20 +90,43 @@ def joint(
     best, point, unit = _Best(x, y), x, Threat("l2", 1)
     with with_gradients():
         aims = aims.clone()
-        latents = _of_class(source.invert(x).latents, aims).clone().requires_grad_()
+        found = source.invert(x).latents
+        latents, velocity = _of_class(found, aims).clone().requires_grad_(), torch.zeros_like(x)
+        is_purifier = found.shape[1] == 1
         optimizer = torch.optim.Adam([latents], 0.1)
         for index in range(steps):
-            generated = source.decode(latents, aims)
-            (latents.grad,) = torch.autograd.grad((generated - point).square().sum(), latents)
-            optimizer.step()
+            for _ in range(_PURIFIER_STEPS if is_purifier else 1):
+                generated = source.decode(latents, aims)
+                (latents.grad,) = torch.autograd.grad((generated - point).square().sum(), latents)
+                optimizer.step()
             scores, gradient = climb(model, point, lambda s: margin(s, y, aims))
             best.offer(point, scores)
             left = 1 - index / steps
-            pull = unit.steepest(gradient) + left * unit.steepest(generated.detach() - point)
+            if is_purifier:
+                tangent = _along_surface(lambda z: source.decode(z, aims), latents, gradient)
+                pull = velocity = 0.6 * velocity + unit.steepest(tangent)
+            else:
+                pull = unit.steepest(gradient) + left * unit.steepest(generated.detach() - point)
             length = threat.radius * (0.5 * left + 0.02)
             point = threat.project(point + length * step_along(pull, point, threat), x)
     best.offer(point, scores_of(model, point))
     return best.points
+
+
+def _along_surface(
+    decode: Callable[[Tensor], Tensor], latents: Tensor, direction: Tensor
+) -> Tensor:
+    """The part of `direction` that a change of `latents` can make, by conjugate gradients."""
+    generated, unit = decode(latents), Threat("l2", 1)
+    rest, search, previous = unit.steepest(direction), torch.zeros_like(latents), None
+    for _ in range(_PURIFIER_STEPS):
+        (slope,) = torch.autograd.grad(generated, latents, rest, retain_graph=True)
+        power = slope.square().sum(1, keepdim=True) + 1e-20
+        search, previous = slope + (0 if previous is None else power / previous) * search, power
+        with torch.no_grad():
+            move = unit.steepest(decode(latents + 0.05 * unit.steepest(search)) - generated)
+        rest = rest - move * (rest * move).sum((1, 2, 3), keepdim=True)
+    return unit.steepest(direction) - rest
 
 
 def reparameterised(

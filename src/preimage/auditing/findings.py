@@ -12,7 +12,7 @@ RANDOM_RANK = 9
 @dataclass(frozen=True)
 class Finding:
     fault: str
-    """`missing`, `not finite`, `misleading`, `saturated` or `random`."""
+    """`missing`, `not finite`, `misleading`, `saturated`, `random` or `detected`."""
     module: str
     """The path of the submodule; empty for the model's own `forward`."""
     cause: str
@@ -26,6 +26,7 @@ class Finding:
             "misleading": "puts the gradient at odds with finite differences",
             "saturated": "saturates the scores",
             "random": "makes the model random",
+            "detected": "catches plain attacks, but not adaptive ones",
         }[self.fault]
         return f"{self.cause} {effect}"
 

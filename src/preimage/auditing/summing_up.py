@@ -21,9 +21,10 @@ from preimage.threat import Threat
 _UNEXPLAINED = Finding(
     "misleading",
     "",
-    "flat or rugged stretches, with no single operation at fault,",
+    "a flat or rugged surface, with no single operation at fault,",
     "rescaled scores, softened gradients, restarts and query attacks",
 )
+_DETECTED = Finding("detected", "", "its detector", "high confidence, and PGD on the detector too")
 
 
 @dataclass
@@ -80,7 +81,9 @@ def sum_up(evidence: Evidence, x: Tensor, y: Tensor, names: Any, origin: dict[st
     checks = [Check(**check) for check in evidence.value("checks", [])]
     findings = [Finding(**finding) for finding in evidence.value("findings", [])]
     masked = is_masked(figures, findings, checks, evidence.value("has_no_gradient", False))
-    findings = findings or ([_UNEXPLAINED] if masked else [])
+    has_detector = evidence.value("has_detector", False)
+    if masked and not findings:
+        findings = [_DETECTED if has_detector else _UNEXPLAINED]
     status = "inconclusive" if evidence.self_test.fired else "complete"
     outcomes = _outcomes(evidence, y, evidence.threat.size(adversarials - x))
     has_names = isinstance(names, Sequence) and len(names) == evidence.classes
@@ -101,7 +104,7 @@ def sum_up(evidence: Evidence, x: Tensor, y: Tensor, names: Any, origin: dict[st
         robust_interval=list(wilson(figures.robust, len(finished))),
         certified_accuracy=figures.certified,
         masked=masked,
-        false_alarms=evidence.mean("rejected") if evidence.value("has_detector", False) else None,
+        false_alarms=evidence.mean("rejected") if has_detector else None,
         draws=evidence.value("draws", 1),
         findings=findings,
         checks=checks,

@@ -4,8 +4,9 @@ import csv
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -69,22 +70,36 @@ def _parse(rows: Iterator[Row], path: Path) -> tuple[NDArray[np.float32], list[s
     require(len(named) < 2, f"{path} has several label columns; preimage takes one class an image")
     label = named[0] if named else _find_label(body, columns[0], columns[-1], path)
 
-    first, end = columns[0], columns[-1] + 1
+    end, others = columns[-1] + 1, [column for column in columns if column != label]
+    require(len(others) > 1, f"{path} has no row with a label and pixels")
+    pixels_of = itemgetter(*(_numbered(header, others) if has_header else others))
     images, labels = [], []
     for line, cells in chain(body, rows):
         if len(cells) < end or any(map(str.strip, cells[end:])):
             raise Error(f"{path}, line {line}: expected {end} columns, found {len(cells)}")
         require(cells[label].strip(), f"{path}, line {line}: the label is empty")
-        images.append(_numbers(cells[first:label] + cells[label + 1 : end], path, line))
+        images.append(_numbers(pixels_of(cells), path, line))
         labels.append(re.sub(r"^([0-9]+)[.,]0+$", r"\1", cells[label].strip()))
         if len(images) % 10_000 == 0:
             check_size((len(images), len(columns)), path)
     return np.stack(images), [_whole_number(name) for name in labels]
 
 
+def _numbered(header: list[str], columns: list[int]) -> list[int]:
+    """Where nearly all names run pixel0, pixel1, ...: those columns alone, in that order."""
+    names = {
+        c: re.fullmatch(r"([^0-9]*)([0-9]{1,9})", header[c]) for c in columns if c < len(header)
+    }
+    for prefix, count in Counter(name[1] for name in names.values() if name).most_common(1):
+        if count > 0.8 * len(columns):
+            numbers = {c: int(name[2]) for c, name in names.items() if name and name[1] == prefix}
+            return sorted(numbers, key=numbers.__getitem__)
+    return columns
+
+
 def _whole_number(label: str) -> str:
     """`np.savetxt` writes the label 7 as 7.000000000000000000e+00."""
-    is_scientific = re.fullmatch(r"[0-9]\.[0-9]+e\+0[0-9]", label)
+    is_scientific = re.fullmatch(r"[0-9]\.[0-9]+[eE]\+0?[0-9]", label)
     return str(int(float(label))) if is_scientific and float(label).is_integer() else label
 
 
@@ -124,7 +139,7 @@ def _find_label(body: list[Row], first: int, last: int, path: Path) -> int:
     )
 
 
-def _numbers(cells: list[str], path: Path, line: int) -> NDArray[np.float32]:
+def _numbers(cells: Sequence[str], path: Path, line: int) -> NDArray[np.float32]:
     try:
         return np.array(cells, dtype=np.float32)
     except ValueError:

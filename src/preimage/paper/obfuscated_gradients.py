@@ -29,7 +29,7 @@ from preimage.threat import Threat
 STACK = "bit-depth+jpeg+resize-pad"
 SHATTERED = ("thermometer", "bit-depth", "jpeg", "lid")
 STOCHASTIC = ("crop", "total-variation", "quilting", "sap", "resize-pad")
-_SLOW = ("defense-gan", "pixel-defend")
+_SLOW = ("defense-gan", "ae-gan", "pixel-defend")
 _SLOW_IMAGES = 100
 _BATCH_SIZE = 250
 
