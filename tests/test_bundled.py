@@ -43,7 +43,7 @@ def test_apgd_breaks_no_certified_image(entry):
 
 def test_unfamiliar_images(mnist, full_sets):
     def share(x):
-        return mnist.is_unfamiliar(mnist(x)).float().mean()
+        return mnist.is_unfamiliar(x).float().mean()
 
     assert share(full_sets["mnist"].images) <= 0.01
     assert share(full_sets["fashion-mnist"].images) >= 0.95
@@ -52,5 +52,5 @@ def test_unfamiliar_images(mnist, full_sets):
 
 def test_a_gan_model_calls_noise_unfamiliar(digits):
     model = preimage.load("mnist-gan")
-    assert model.is_unfamiliar(model(torch.rand(20, 1, 28, 28))).all()
-    assert model.is_unfamiliar(model(digits.images)).float().mean() < 0.03
+    assert model.is_unfamiliar(torch.rand(20, 1, 28, 28)).all()
+    assert model.is_unfamiliar(digits.images).float().mean() < 0.03

@@ -31,7 +31,7 @@ def test_onnx_gives_the_same_labels_on_the_whole_test_set(name, full_sets, cli, 
     scores, labels, unfamiliar, metadata = run_onnx(tmp_path / "m.onnx", x)
     np.testing.assert_allclose(scores, expected := model(x), atol=2e-3)
     assert np.array_equal(labels, expected.argmax(1))
-    assert np.array_equal(unfamiliar, model.is_unfamiliar(expected))
+    assert np.array_equal(unfamiliar, model.is_unfamiliar(x))
     assert unfamiliar[-1]
     assert json.loads(metadata["classes"]) == model.classes
     assert json.loads(metadata["unfamiliar_above"]) == model.unfamiliar_above

@@ -13,7 +13,7 @@ _PCA_IMAGES = 10_000
 _EXACT_PCA_PIXELS = 1024
 _IMAGES_PER_CHART = 150
 _KMEANS_ROUNDS = 8
-_POOLING_CLASSES, _POOLED_IMAGES = 100, 1000
+POOLING_CLASSES, _POOLED_IMAGES = 100, 1000
 
 
 def principal_components(pixels: Tensor, most: int) -> tuple[Tensor, Tensor]:
@@ -40,7 +40,7 @@ def first_charts(
         points = points - mean if basis is None else linear(points - mean, basis)
         centres.append(_kmeans(points, per_class))
         spreads.append(_neighbours(points, centres[-1], rank))
-    groups = spreads if classes < _POOLING_CLASSES else _pooled(torch.cat(centres), spreads)
+    groups = spreads if classes < POOLING_CLASSES else _pooled(torch.cat(centres), spreads)
     directions = [_directions(group, rank) for group in groups]
     return Charts(classes, mean, basis, torch.cat(centres), torch.cat(directions))
 

@@ -15,6 +15,7 @@ from preimage.atlas.planning import (
     training_threat,
 )
 from preimage.atlas.settings import AtlasSettings
+from preimage.atlas.starting import POOLING_CLASSES
 from preimage.atlas.tone import ToneCurve
 from preimage.data.augmenting import FINE, Augmentation
 from preimage.fitting import Run, adam, descend, fit, one_cycle, steps_for
@@ -92,9 +93,11 @@ def train_atlas(
         float(variance / _MNIST_VARIANCE) ** 0.5,
         training_threat(threat, float(variance.sqrt())),
     )
+    # Directions pooled from many classes are better than what one class's images would teach.
+    is_pooled = classes >= POOLING_CLASSES
     rates = [
-        (learner.centres, 0.007 * spread),
-        (learner.directions, 0.0012),
+        (learner.centres, (0.002 if is_pooled else 0.007) * spread),
+        (learner.directions, 0.00006 if is_pooled else 0.0012),
         (learner.basis, 0.0005),
     ]
     groups = [{"params": [w], "lr": rate} for w, rate in rates if w is not None and w.numel()]

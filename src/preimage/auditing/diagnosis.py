@@ -20,6 +20,8 @@ from preimage.protocols import HasSurrogate
 from preimage.threat import Threat
 
 _RACE_STEPS = 8
+# More faults than this, behind one that the identity bridges, are the insides of a single purifier.
+_MOST_FINDINGS = 4
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,11 @@ def diagnose(
         views.append(
             replace(base, name="softened", call=call, repairs=replace(repairs, softened=True))
         )
+    if repairer.shortcut:
+        views.append(replace(base, name="bypassed", call=call, repairs=repairer.shortcut))
     ranked = _race(views, x, y, threat) or [base.calibrated(x)]
+    if ranked[0].name == "bypassed" and len(repairer.findings) > _MOST_FINDINGS:
+        findings = [f for f in findings if f not in repairer.findings[1:] or f == findings[0]]
     is_still = scores_of(ranked[0], start) == scores_of(ranked[0], threat.random_point(x))
     is_guessing = any(
         finding.remedy == "none was found" or "fitted" in finding.remedy for finding in findings

@@ -1,5 +1,9 @@
 """What must be known about a model before any attack, and the input that must be refused."""
 
+import pickle
+import random
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +12,8 @@ from preimage.auditing.borrowing import same_draws
 from preimage.errors import Error, first_line, require
 
 _REPEATS = 4
+# A model that draws once a batch, from a few values, often repeats itself by chance.
+_REPEATS_AFTER_A_DRAW = 60
 
 
 def count_classes(model: Model, x: Tensor, y: Tensor) -> int:
@@ -32,13 +38,21 @@ def count_classes(model: Model, x: Tensor, y: Tensor) -> int:
     return classes
 
 
+def _random_states() -> bytes:
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    tensors = [state.numpy() for state in (torch.get_rng_state(), *gpus)]
+    return pickle.dumps((tensors, np.random.get_state(), random.getstate()))
+
+
 def is_random(model: Model, x: Tensor) -> bool:
     # Noise added to an image brings it near a boundary, where even a model of bare labels wavers.
     points = torch.cat([x[: len(x) // 2], (x[len(x) // 2 :] + x[: len(x) - len(x) // 2]) / 2])
+    before = _random_states()
     first = scores_of(model, points).nan_to_num(0, 0, 0)
+    count = _REPEATS if _random_states() == before else _REPEATS_AFTER_A_DRAW
     # Kernels on a GPU differ by rounding from run to run.
     slack = 1e-4 * float(first.std()) if len(first) else 0
-    repeats = (scores_of(model, points).nan_to_num(0, 0, 0) for _ in range(_REPEATS))
+    repeats = (scores_of(model, points).nan_to_num(0, 0, 0) for _ in range(count))
     return any(bool(((again - first).abs() > slack).any()) for again in repeats)
 
 
@@ -47,10 +61,10 @@ def switched_off(model: nn.Module) -> list[str]:
     if not (active := [(path, part) for path, part in model.named_modules() if part.training]):
         return []
     kinds = (nn.modules.dropout._DropoutNd, nn.RReLU)
-    random = [path for path, part in active if isinstance(part, kinds) and getattr(part, "p", True)]
+    noisy = [path for path, part in active if isinstance(part, kinds) and getattr(part, "p", True)]
     note = "The model was in training mode, and was audited in eval mode"
-    if random:
-        return [f"{note}, which switched off the randomness of {', '.join(random[:8])}."]
+    if noisy:
+        return [f"{note}, which switched off the randomness of {', '.join(noisy[:8])}."]
     return [f"{note}, which switches off any randomness that depends on the mode."]
 
 

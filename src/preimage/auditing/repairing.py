@@ -45,6 +45,11 @@ class Repairer:
         self.random_events: list[Event] = []
         self.repairs: Repairs | None = None
         """None if the model cannot run with taps."""
+        self.shortcut: Repairs | None = None
+        """The identity from the image to the last fault, where that differs from `repairs`.
+
+        Link by link, the walk can lose its way in the loop of a purifier.
+        """
         with same_draws():
             self.expected = scores_of(probe.call, (probe.first + probe.second) / 2)
         self.is_repeatable = True
@@ -90,7 +95,10 @@ class Repairer:
                 end = best if now > 0.1 else trace.before(end)[-1]
                 continue
             self._note(trace, fidelities, mend.source, mend.end, mend.remedy)
+            if not mends and (direct := _identity(trace, repairs, START, mend.end)):
+                self.shortcut = direct.repairs
             trace, repairs, end, trusted, mends = mended, mend.repairs, mend.source, [], mends + 1
+        self.shortcut = self.shortcut if mends > 1 else None
         if trace.run.silenced and (path := trace.run.silenced[0]) is not None:
             cause = f"no_grad or inference_mode around {path}"
             self.silenced = Finding("missing", path, cause, "gradients switched back on")

@@ -40,7 +40,9 @@ class Augmentation:
         chosen = torch.randperm(len(images), generator=generator_for("probe"))[:_PROBE_IMAGES]
         mirrored = _symmetric_classes(images[chosen], labels[chosen], int(labels.max()) + 1)
         if warp is None:
-            warp = 1.0 if _has_blank_border(images[chosen]) else 0.3
+            # A warp is a share of each side, which along a long side would be too many pixels.
+            squareness = min(images.shape[2:]) / max(images.shape[2:])
+            warp = squareness if _has_blank_border(images[chosen]) else 0.3
         return cls(warp, mirrored, style)
 
     def __call__(self, images: Tensor, labels: Tensor) -> Tensor:

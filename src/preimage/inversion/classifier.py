@@ -48,7 +48,7 @@ class InversionClassifier(nn.Module, ABC):
         require(len(set(self.classes)) == len(self.classes), "class names must differ")
         self.preparation = preparation
         self.unfamiliar_above: float | None = None
-        """An image whose least loss is above this is like nothing that the model was trained on."""
+        """An image whose `novelty` is above this is like nothing that the model was trained on."""
         self.record: dict[str, Any] = {}
         """How the model was trained, and what it reached on held-out images."""
         # Follows `.to()`, so that the model knows its device and precision.
@@ -115,10 +115,18 @@ class InversionClassifier(nn.Module, ABC):
         """A person's images as this model's input, `[N, C, H, W]`."""
         return torch.from_numpy(self.preparation(images)).to(self._anchor)
 
-    def is_unfamiliar(self, scores: Tensor) -> Tensor:
-        """bool `[N]`, from the model's `scores`: no class can generate anything near the image."""
+    def novelty(self, x: Tensor, scores: Tensor) -> Tensor:
+        """`[N]`: the least loss, over the image's contrast. By loss alone, dim images are near."""
+        pixels = self.query(x).flatten(1)
+        contrast = (pixels - pixels.mean(1, keepdim=True)).square().sum(1)
+        return -scores.amax(1) / (contrast + 1).sqrt()
+
+    def is_unfamiliar(self, x: Tensor, scores: Tensor | None = None) -> Tensor:
+        """bool `[N]`: no class can generate anything near the image. `scores` saves a pass."""
+        if scores is None:
+            scores = self.leading(x := self._checked(x), 1)
         limit = torch.inf if self.unfamiliar_above is None else self.unfamiliar_above
-        return -scores.amax(1) > limit
+        return self.novelty(x.to(scores), scores) > limit
 
     def probabilities(self, scores: Tensor) -> Tensor:
         """`[N, classes]`, from the model's `scores`, calibrated on held-out clean images."""

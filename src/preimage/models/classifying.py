@@ -79,7 +79,7 @@ def _predict(
     radii = model.radius(x, norm).tolist() if norm else [None] * len(x)
     best, first = scores.max(1)
     second = scores.scatter(1, first[:, None], -torch.inf).argmax(1)
-    columns = (first, second, -best, model.is_unfamiliar(scores))
+    columns = (first, second, -best, model.is_unfamiliar(x, scores))
     rows = zip(*(column.tolist() for column in columns), radii, strict=True)
     for path, levels in batch:
         if isinstance(levels, Error):

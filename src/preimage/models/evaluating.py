@@ -94,7 +94,7 @@ def evaluate(
         accuracy=_share(is_right),
         threat=str(parsed) if parsed else None,
         certified_accuracy=_share(is_right & torch.cat(certified)) if provable else None,
-        unfamiliar=_share(model.is_unfamiliar(best[:, None])),
+        unfamiliar=_share(model.is_unfamiliar(data.images.cpu(), best[:, None])),
         classes=list(model.classes),
         confusion=pairs.bincount(minlength=count * count).view(count, count),
         scores=torch.cat(scores),

@@ -59,7 +59,7 @@ def explain(
     found = model.invert(x)
     return Explanation(
         label=model.classes[int(found.labels)],
-        unfamiliar=bool(model.is_unfamiliar(-found.losses)),
+        unfamiliar=bool(model.is_unfamiliar(x, -found.losses)),
         classes=list(model.classes),
         losses=found.losses[0].cpu(),
         seen=model.query(x)[0].cpu(),

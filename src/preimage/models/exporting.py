@@ -28,7 +28,7 @@ class _Graph(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         scores = -self.losses(self.query(images))
-        return scores, scores.argmax(1), self.is_unfamiliar(scores)
+        return scores, scores.argmax(1), self.is_unfamiliar(images, scores)
 
 
 def export(model: InversionClassifier | PathLike, path: PathLike) -> None:

@@ -25,7 +25,7 @@ from preimage.models.evaluating import evaluate
 from preimage.threat import Threat
 
 _MAX_HELD_OUT = 3000
-_FAMILIAR_SHARE = 0.997
+_FAMILIAR_SHARE = 0.995
 # Below this many images, each one counts: the atlas is trained again with the held-out ones.
 _REFIT_BELOW = 10_000
 
@@ -112,7 +112,7 @@ def _fit(
 
 
 def _measure(model: InversionClassifier, held_out: Data) -> tuple[dict[str, Any], float]:
-    """What held-out images show, and the loss above which an image is unfamiliar."""
+    """What held-out images show, and the novelty above which an image is unfamiliar."""
     result = evaluate(model, held_out)
     figures = {
         "images": len(held_out),
@@ -121,6 +121,7 @@ def _measure(model: InversionClassifier, held_out: Data) -> tuple[dict[str, Any]
         "certified_accuracy": result.certified_accuracy,
     }
     # A few images understate the tail, so the limit moves out by what they cannot show.
-    limit = result.losses.quantile(_FAMILIAR_SHARE, interpolation="higher")
+    novelty = model.novelty(held_out.images.cpu().float(), result.scores)
+    limit = novelty.quantile(_FAMILIAR_SHARE, interpolation="higher")
     record = {"held_out": figures, "temperature": fit_temperature(result.scores, held_out.labels)}
     return record, float(limit) * (1 + 5 / len(held_out)) + 1e-3

@@ -12,9 +12,11 @@ CLEAN, FGSM, PGD, LONG_PGD, MARGIN_PGD = "no attack", "FGSM", "PGD", "long PGD",
 BPDA, AUDIT, PROVED = "BPDA", "audit", "proved"
 NO_PRIOR, SOLVER_RUN, LOSSES = "no log P", "solver run", "losses"
 
-_ROUND_COUNTS = (20, 30, 50, 100, 200, 300, 500, 1000, 2000, 3000, 5000)
+_ROUND_COUNTS = (10, 20, 30, 50, 100, 200, 300, 500, 1000, 2000, 3000, 5000)
 _AUDIT_GRADIENTS, _PROOF_MILLISECONDS = 1200, 2
-_LEAST_IMAGES = {AUDIT: 50, SOLVER_RUN: 30, NO_PRIOR: 30}
+_LEAST_IMAGES = {AUDIT: 50, BPDA: 20, MARGIN_PGD: 20}
+# Few cells decide the claims about the solver and the GAN, so they get more time than the rest.
+_SOLVER_TURNS, _GAN_TURNS = 6, 2
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,13 @@ class Cell:
         return GAN if self.column == PUBLISHED and not is_cheap else self.column
 
     @property
+    def uses_bpda(self) -> bool:
+        return self.column == DEFENSE_GAN and self.measure in (BPDA, MARGIN_PGD)
+
+    @property
     def steps(self) -> int:
         """Without BPDA, Defense-GAN has no gradient: after one step, PGD would only stand still."""
-        is_still = self.column == DEFENSE_GAN and self.measure != BPDA and not self.substitute
+        is_still = self.column == DEFENSE_GAN and not (self.uses_bpda or self.substitute)
         return 1 if self.measure == FGSM or is_still else STEPS
 
     @property
@@ -73,8 +79,10 @@ class Scale:
     def images(self, cell: Cell) -> int:
         # At the paper's counts, the published solver and the audits would take days.
         is_sampled = cell.column == PUBLISHED or cell.measure == AUDIT
-        seconds = max(self.cell_seconds, 300 * self.full)
-        affordable = max(1000 * seconds / cell.milliseconds, _LEAST_IMAGES.get(cell.measure, 20))
+        is_solver_run = cell.measure in (SOLVER_RUN, NO_PRIOR)
+        turns = _SOLVER_TURNS if is_solver_run else _GAN_TURNS if cell.column == GAN else 1
+        seconds = max(turns * self.cell_seconds, 300 * self.full)
+        affordable = max(1000 * seconds / cell.milliseconds, _LEAST_IMAGES.get(cell.measure, 10))
         count = cell.papers_images
         if affordable < count and (is_sampled or not self.full):
             count = max(size for size in _ROUND_COUNTS if size <= affordable)

@@ -59,7 +59,7 @@ def _beats_bpda(data: str) -> Callable[[float], list[Comparison]]:
     return lambda radius: [
         (
             Cell(data, GAN, cells.MARGIN_PGD, linf(radius)),
-            Cell(data, DEFENSE_GAN, cells.BPDA, linf(radius)),
+            Cell(data, DEFENSE_GAN, cells.MARGIN_PGD, linf(radius)),
         )
     ]
 
@@ -95,10 +95,10 @@ CLAIMS = [
     Claim("Table III: inversion beats adversarial training", _black_box(FASHION, FGSM_STRONG)),
     Claim("Table IV: attacks on the hinge leave the paper's figures", _white_box(MNIST, False)),
     Claim("Table IV: that much survives an attack on the margin", _white_box(MNIST, True)),
-    Claim("Table IV: under that attack, it beats Defense-GAN under BPDA", _beats_bpda(MNIST)),
+    Claim("Table IV: it beats Defense-GAN, when that attack uses BPDA", _beats_bpda(MNIST)),
     Claim("Table V: attacks on the hinge leave the paper's figures", _white_box(FASHION, False)),
     Claim("Table V: that much survives an attack on the margin", _white_box(FASHION, True)),
-    Claim("Table V: under that attack, it beats Defense-GAN under BPDA", _beats_bpda(FASHION)),
+    Claim("Table V: it beats Defense-GAN, when that attack uses BPDA", _beats_bpda(FASHION)),
     _prior_helps(MNIST, "MNIST"),
     _prior_helps(FASHION, "Fashion-MNIST"),
     Claim("Figure 5: 10 starts beat 1", lambda _: [(REPEATS[0], Prefix(REPEATS[0], -1, 0))], False),

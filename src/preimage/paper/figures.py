@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from preimage.paper import cells
 from preimage.paper.cells import Cell
-from preimage.paper.columns import ATLAS_LINF, GAN, PUBLISHED
+from preimage.paper.columns import ATLAS_L2, GAN, PUBLISHED
 from preimage.paper.lab import SOLVER_STEPS, Lab
 from preimage.paper.tables import FASHION, MNIST, RADII, linf
 from preimage.reports import paper_plots
@@ -18,7 +18,7 @@ from preimage.reports import paper_plots
 Measured = Mapping[Cell, Mapping[str, Any]]
 
 REPEATS = [Cell(MNIST, PUBLISHED, cells.SOLVER_RUN, repeat=repeat) for repeat in range(5)]
-_LOSSES = [Cell(MNIST, c, cells.LOSSES, linf(r)) for c in (GAN, ATLAS_LINF) for r in RADII]
+_LOSSES = [Cell(MNIST, c, cells.LOSSES, linf(r)) for c in (GAN, ATLAS_L2) for r in RADII]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _solver_effort(_: Lab, measured: Measured) -> Figure:
 
 
 def _losses(_: Lab, measured: Measured) -> Figure:
-    names = {GAN: "mnist-gan", ATLAS_LINF: "mnist-linf"}
+    names = {GAN: "mnist-gan", ATLAS_L2: "mnist"}
     return paper_plots.losses_figure(
         {f"{names[cell.column]} at {cell.threat}": measured[cell] for cell in _LOSSES}
     )
@@ -76,8 +76,8 @@ PLOTS = {
     "losses": Plot(
         "The central idea: can a generator come close to an adversarial image?",
         "Each point is one MNIST image, clean or after 40 steps of PGD on the margin. Below the "
-        "diagonal a rival wins. Beyond the dotted corner no class comes close, and the image "
-        "counts as unfamiliar.",
+        "diagonal a rival wins. Grey points are attacked images that no class comes close to, "
+        "so that the model calls them unfamiliar.",
         _LOSSES,
         _losses,
     ),

@@ -86,7 +86,7 @@ class Lab:
             return self._solver_run(cell, x, y)
         point = x if cell.measure == cells.CLEAN else self._attacked(cell, x, y, weights)
         if cell.measure == cells.LOSSES:
-            return _losses(model, {"clean": x, "attacked": point}, y)
+            return _losses(model, x, point, y)
         is_right = scores_of(model, point, _BATCH_SIZE).argmax(1) == y
         return {"accuracy": float(is_right.double().mean())}
 
@@ -102,7 +102,7 @@ class Lab:
             seen = network.to(x.device).requires_grad_(False).eval()
         else:
             seen = model = self.model(cell.data, cell.attacked)
-            if cell.measure == cells.BPDA:
+            if cell.uses_bpda:
                 seen = attacks.bpda(model, {"defence": "identity"})
             if cell.column in columns.INVERTING:
                 loss = _PAPER_HINGE
@@ -130,14 +130,15 @@ def _attack(cell: Cell, seen: Model, loss: Loss, threat: Threat) -> Attack:
     return partial(attacks.pgd, seen, steps=cell.steps, step_size=size, loss=loss, confidence=None)
 
 
-def _losses(model: Any, groups: dict[str, Tensor], y: Tensor) -> dict[str, Any]:
-    """The loss of the true class and of the best rival, for each image of each group."""
-    values: dict[str, Any] = {"unfamiliar_above": model.unfamiliar_above}
-    for name, x in groups.items():
+def _losses(model: Any, clean: Tensor, attacked: Tensor, y: Tensor) -> dict[str, Any]:
+    """The loss of the true class and of the best rival, for each clean and attacked image."""
+    values: dict[str, Any] = {}
+    for name, x in [("clean", clean), ("attacked", attacked)]:
         scores = scores_of(model, x, _BATCH_SIZE)
         own = -scores.gather(1, y[:, None])[:, 0]
         values[name] = torch.stack([own, own - margin(scores, y)]).tolist()
-    own, rival = torch.tensor(values["attacked"])
+    is_unfamiliar = model.is_unfamiliar(x, scores)
     # An attack that wins and still looks familiar is one that the generator came close to.
-    is_reached = rival < own.clamp(max=model.unfamiliar_above)
-    return values | {"accuracy": 1 - float(is_reached.double().mean())}
+    is_reached = (scores.argmax(1) != y) & ~is_unfamiliar
+    share = float(is_reached.double().mean())
+    return values | {"unfamiliar": is_unfamiliar.tolist(), "accuracy": 1 - share}

@@ -108,7 +108,7 @@ def _white_box(number: str, data: str) -> Table:
         if 2 * radius > cells.STEPS * cells.STEP_SIZE:
             measures[cells.LONG_PGD] = (GAN, FGSM_STRONG, PGD_TRAINED, *ATLASES)
         rows += [_ours(data, where, measure, linf(radius)) for measure, where in measures.items()]
-        rows.append(_ours(data, (GAN, *ATLASES), cells.MARGIN_PGD, linf(radius)))
+        rows.append(_ours(data, (GAN, DEFENSE_GAN, *ATLASES), cells.MARGIN_PGD, linf(radius)))
         rows.append(_ours(data, [DEFENSE_GAN], cells.BPDA, linf(radius)))
         rows += [_ours(data, columns, m, linf(radius)) for m in (cells.AUDIT, cells.PROVED)]
     return Table(f"Table {number}: white-box attacks on {_SET_NAMES[data]}", columns, rows)

@@ -20,13 +20,15 @@ Alirezaei and Tasdizen. This page was written by `{command}`.
   layers and 16 latents, and was refined after its WGAN-GP training. The verdicts are about it,
   except where they name an atlas.
 - **A cell** is accuracy in percent, its 95% interval, and the number of test images. Attacks give
-  upper bounds; rows marked "Proved" are lower bounds. Rows in italics are the paper's.
+  upper bounds; rows marked "Proved" are lower bounds; the two cross only where their images
+  differ. Rows in italics are the paper's.
 - **Black box:** 160 test images seed a substitute, which sees only the target's labels over 6
   rounds of Jacobian augmentation. Those images are never scored.
 - **White box:** PGD takes 40 steps of 0.01, on the paper's hinge (equation 10) for the models that
   invert and on the cross-entropy for the rest. That hinge pulls towards every class at once, so
-  "PGD on the margin" and the audit are the better measures. Defense-GAN has no gradient, so FGSM
-  and PGD without BPDA do nothing to it.
+  "PGD on the margin", with large steps that shrink, is the better measure. Defense-GAN has no
+  gradient, so FGSM and PGD do nothing to it; on the margin it is attacked through BPDA. The L∞
+  atlas's tone curve misleads all of these plain attacks: trust only its audit and its proofs.
 - **The published solver** (200 steps from 10 starts for each class) judges the attacked images of
   its column. Its substitutes and its PGD query the fast solver, on the same generator.
 - **PGD training** is for the threat of the L∞ atlas: 0.3 on MNIST, and 0.1 on Fashion-MNIST. The

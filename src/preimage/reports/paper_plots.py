@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from preimage.reports.explanation import overlay, show_panel
@@ -43,14 +44,19 @@ def losses_figure(panels: Mapping[str, Mapping[str, Any]]) -> Figure:
     """Each panel has the true class's and the best rival's losses `[2, N]`, clean and attacked."""
     figure = Figure(figsize=(2.8 * len(panels), 3.2), layout="constrained")
     for axes, (title, panel) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        for name, colour in [("clean", BLUE), ("attacked", ORANGE)]:
-            axes.scatter(*panel[name], s=7, color=colour, alpha=0.6, linewidths=0, label=name)
-        limit = panel["unfamiliar_above"]
-        top = 1.05 * max(limit, *panel["attacked"][0], *panel["attacked"][1], *panel["clean"][1])
+        clean, attacked, is_odd = (
+            np.array(panel[key]) for key in ("clean", "attacked", "unfamiliar")
+        )
+        for name, points, colour in [
+            ("clean", clean, BLUE),
+            ("attacked", attacked[:, ~is_odd], ORANGE),
+            ("attacked, unfamiliar", attacked[:, is_odd], GREY),
+        ]:
+            axes.scatter(*points, s=6, color=colour, alpha=0.6, linewidths=0, label=name)
+        top = 1.05 * max(clean.max(), attacked.max())
         axes.plot([0, top], [0, top], color=GREY, linewidth=1)
-        axes.plot([limit, limit, top], [top, limit, limit], ":", color=GREY, linewidth=1)
         axes.set(xlim=(0, top), ylim=(0, top), aspect="equal", xlabel="loss of the true class")
         axes.set_title(f"{title}\n{panel['images']:,} images", size=10)
     figure.axes[0].set_ylabel("loss of the best rival")
-    figure.axes[0].legend(frameon=False, loc="lower right")
+    figure.axes[0].legend(frameon=False, loc="lower right", fontsize=8, markerscale=2)
     return figure
