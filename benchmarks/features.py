@@ -140,7 +140,7 @@ def files() -> None:
 
 
 def own_data() -> None:
-    for count in (300, 20_000):
+    for count in (300, 10_000):
         data, file, saved = tinted("train", count), work / "own.npz", work / "own.safetensors"
         np.savez(file, images=data.images.numpy(), labels=data.labels.numpy())
         peer = "3 epochs of Madry's network", partial(three_epochs, data)
@@ -161,6 +161,7 @@ def deploying() -> None:
     file = work / "model.onnx"
     peer = partial(torch.onnx.export, madry().eval(), (digits.images[:2],), file, verbose=False)
     ours, line = partial(preimage.export, mnist, file), ["export", "mnist", "-o", file]
+    ours()  # Whichever came first would pay for importing the exporter.
     row("export: `mnist`", ours, "exporting Madry's network", peer, line)
     X, y = load_digits(return_X_y=True)
     for step in ("fit", "predict"):

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from preimage.auditing.report import Report, load_report
     from preimage.auditing.running import audit
     from preimage.data.dataset import Data
-    from preimage.data.decoding import open_image
     from preimage.data.preparing import Preparation
     from preimage.data.reading import read
     from preimage.gan.settings import GanSettings
@@ -40,7 +39,6 @@ _HOMES = {
     "Estimator": "models.estimator",
     "Preparation": "data.preparing",
     "export": "models.exporting",
-    "open_image": "data.decoding",
     "FastSolver": "inversion.fast",
     "GanSettings": "gan.settings",
     "Inversion": "inversion.classifier",
@@ -86,7 +84,6 @@ __all__ = [
     "list_models",
     "load",
     "load_report",
-    "open_image",
     "read",
     "save_samples",
     "train",

@@ -1,6 +1,7 @@
 """Proofs for whole images: screen every rival, then settle the rest, the most dangerous first."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,8 @@ from preimage.atlas.tone import ToneCurve
 # One lost duel settles an image, or lowers its goal, so the worst rivals go first.
 _WAVES = (1, 6, None)
 _FIRST_BOX = 0.2
+# A search reaches the largest radius that holds, where the crudest bound clears few rivals.
+_REFINED_RIVALS, _REFINED_IN_A_SEARCH = 32, 256
 _SCREEN_ELEMENTS = 1_000_000
 _PAIR_ELEMENTS = 2_000_000
 _UNIT_ROUNDOFF = 2.0**-24
@@ -70,14 +73,14 @@ class Prover:
         if is_moving:
             scores = self.charts.scores(self.charts.coordinates(self.curve(self.pixels)))
             self.labels = scores.argmin(1) // self.charts.per_class
-        screened = self._screen(goal * _FIRST_BOX if is_moving else goal)
+        screened = self._screen(goal * _FIRST_BOX if is_moving else goal, search)
         is_settled = torch.zeros_like(screened.safety, dtype=torch.bool)
         for count in _WAVES:
             needed = goal if self.norm == "l2" else (goal > 0).to(goal)
             if is_moving and count == _WAVES[0]:
                 needed = needed * torch.inf
             elif is_moving:
-                screened = self._screen(goal)
+                screened = self._screen(goal, search)
             safety = screened.safety.masked_fill(is_settled, torch.inf)
             # Written so that NaN counts as open.
             is_open = ~(safety >= needed[:, None])
@@ -87,7 +90,7 @@ class Prover:
             is_settled |= is_open
         return goal
 
-    def _screen(self, goal: Tensor) -> _Screened:
+    def _screen(self, goal: Tensor, search: bool) -> _Screened:
         charts, centre, reach, widths = self.charts, self.pixels, goal, None
         if self.norm == "linf":
             centre, widths = self.curve.box(self.pixels, goal[:, None])
@@ -99,36 +102,43 @@ class Prover:
             labels = None if self.labels is None else self.labels[rows]
             screen = Screen(charts, points[rows], tolerance[rows], labels)
             own.append(screen.own)
-            safety.append(screen.radii() if widths is None else screen.box_ratios(widths[rows]))
+            refined = _REFINED_IN_A_SEARCH if search else _REFINED_RIVALS
+            safety.append(
+                screen.radii(refined) if widths is None else screen.box_ratios(widths[rows])
+            )
         return _Screened(torch.cat(own), torch.cat(safety), tolerance)
 
     def _wave(self, screened: _Screened, is_open: Tensor, goal: Tensor, search: bool) -> Tensor:
-        all_images, all_rivals = is_open.nonzero().unbind(1)
-        # The L∞ bound looks at each of a rival's directions in pixels.
-        images_a_pair = 2 + (self.charts.rank if self.norm == "linf" else 0)
-        copied = 0 if is_wide(self.charts) else self.charts.rows[0].numel()
-        elements = copied + images_a_pair * self.pixels.shape[1]
-        size = max(16, _PAIR_ELEMENTS // elements)
-        for start in range(0, len(all_images), size):
-            images, rivals = all_images[start : start + size], all_rivals[start : start + size]
-            own, tolerance = screened.own[images], screened.tolerance[images]
-            pairs = Pairs(self.charts, self.pixels[images], own, rivals, tolerance)
-            proved = self._duel(pairs, goal[images], screened.safety[images, rivals], search)
+        """Lower `goal` to what the open pairs allow."""
+        open_pairs = is_open.nonzero()
+        # An L2 search starts from the whole cube, which nothing proves.
+        if len(open_pairs) and not (search and self.norm == "l2" and goal.min() == self.largest):
+            groups = self._groups(screened, open_pairs)
+            holds = [self._holds(pairs, goal[images], search) for images, pairs in groups]
+            open_pairs = open_pairs[~torch.cat(holds)]
+        if not search:
+            return goal.index_fill(0, open_pairs[:, 0], 0)
+        for images, pairs in self._groups(screened, open_pairs):
+            if self.norm == "linf":
+                proved = linf.bisect(pairs, self.curve, goal[images])
+            else:
+                quick = screened.safety[images, pairs.rival]
+                proved = torch.maximum(l2.largest_radius(pairs, quick, goal[images]), quick)
             goal = goal.scatter_reduce(0, images, proved.nan_to_num(0), "amin")
         return goal
 
-    def _duel(self, pairs: Pairs, goal: Tensor, quick: Tensor, search: bool) -> Tensor:
+    def _holds(self, pairs: Pairs, goal: Tensor, search: bool) -> Tensor:
         if self.norm == "linf":
-            holds = linf.holds(pairs, self.curve, goal)
-        elif search and bool((goal == self.largest).all()):
-            holds = torch.zeros_like(goal, dtype=torch.bool)
-        else:
-            holds = l2.holds(pairs, goal, thorough=not search)
-        proved = goal * holds
-        if search and len(failed := (~holds).nonzero()[:, 0]):
-            if self.norm == "linf":
-                proved[failed] = linf.bisect(pairs[failed], self.curve, goal[failed])
-            else:
-                found = l2.largest_radius(pairs[failed], quick[failed], goal[failed])
-                proved[failed] = torch.maximum(found, quick[failed])
-        return proved
+            return linf.holds(pairs, self.curve, goal)
+        return l2.holds(pairs, goal, thorough=not search)
+
+    def _groups(self, screened: _Screened, open_pairs: Tensor) -> Iterator[tuple[Tensor, Pairs]]:
+        """`open_pairs [P, 2]` of image and rival, in groups that bound the memory."""
+        # The L∞ bound looks at each of a rival's directions in pixels.
+        images_a_pair = 2 + (self.charts.rank if self.norm == "linf" else 0)
+        copied = 0 if is_wide(self.charts) else self.charts.rows[0].numel()
+        size = max(16, _PAIR_ELEMENTS // (copied + images_a_pair * self.pixels.shape[1]))
+        for start in range(0, len(open_pairs), size):
+            images, rivals = open_pairs[start : start + size].unbind(1)
+            own, tolerance = screened.own[images], screened.tolerance[images]
+            yield images, Pairs(self.charts, self.pixels[images], own, rivals, tolerance)

@@ -7,7 +7,6 @@ from torch.nn import functional
 from preimage.atlas.charts import Charts
 
 _OWN_CHARTS = 4
-_REFINED_RIVALS = 32
 _BOX_ELEMENTS = 200_000
 _TINY = 1e-12
 
@@ -56,8 +55,11 @@ class Screen:
         values.unflatten(1, (self.charts.classes, -1))[self.each, self.labels] = torch.inf
         return values
 
-    def radii(self) -> Tensor:
-        """`[N, G]`: the L2 radius within which each chart is proved to lose."""
+    def radii(self, refined: int) -> Tensor:
+        """`[N, G]`: the L2 radius within which each chart is proved to lose.
+
+        The `refined` nearest rivals get the tighter of two bounds.
+        """
         charts, along, gaps = self.charts, self.along, self.gaps
         # With u the drawn image, v = u − μ − Wᵀp, whose length needs only W(u − μ).
         to_drawn = charts.project(self.drawn)
@@ -71,7 +73,7 @@ class Screen:
         radii = self._rivals_only(gaps / divisor.clamp_(min=_TINY))
         if not charts.rank:
             return radii
-        count = min(_REFINED_RIVALS, len(charts.centres) - charts.per_class)
+        count = min(refined, len(charts.centres) - charts.per_class)
         coarse, near = radii.topk(count, largest=False, sorted=False)
         by_row = near[:, None].expand(-1, charts.rank, -1)
         sigma_squared = charts.sigma_squared[near].mT.contiguous()

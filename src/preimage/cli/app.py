@@ -1,5 +1,7 @@
 """The `preimage` command. Each subcommand imports PyTorch only once it runs."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -47,6 +49,10 @@ def _options(
 
 
 def main() -> None:
+    # PyTorch's import makes a million lasting objects. Searching them for garbage again and again,
+    # and once more at exit, is a fifth of a short command's time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -15,19 +15,17 @@ SUFFIXES = frozenset(
 # Pillow cannot decode these. Listing them gets them named as unreadable, not skipped.
 SUFFIXES |= {".heic", ".heif"}
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
-# A JPEG decodes several times as fast at a reduced size. This leaves ample detail for any model.
-_DRAFT_SIDE = 400
 
 
-def open_image(path: PathLike) -> Image.Image:
-    """An image file, decoded as `classify` decodes it."""
+def open_image(path: PathLike, side: int = 400, mode: str | None = None) -> Image.Image:
+    """A large JPEG decodes several times as fast if only `side` pixels in `mode` are needed."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             with Image.open(path, formats=_FORMATS) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
-                image.draft(None, (_DRAFT_SIDE, _DRAFT_SIDE))
+                image.draft(mode, (side, side))
                 image.load()
                 image.getexif()
                 return image

@@ -85,7 +85,7 @@ def decode_each(paths: Iterable[str], preparation: Preparation) -> Iterator[Deco
 
     def decode(path: str) -> Decoded:
         try:
-            return path, preparation.levels(open_image(Path(path)))
+            return path, preparation.levels(Path(path))
         except Error as error:
             return path, error if str(Path(path)) in str(error) else Error(f"{path}: {error}")
 

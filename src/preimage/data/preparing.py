@@ -1,5 +1,6 @@
 """Turning a person's images into a model's input. Needs NumPy and Pillow, but not PyTorch."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -7,10 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from preimage.data.decoding import as_seen
+from preimage.data.decoding import as_seen, open_image
 from preimage.data.digits import as_mnist_digit
 from preimage.errors import Error, require
+from preimage.files import PathLike
 
+Picture = Image.Image | PathLike
+
+_LEAST_DECODED_SIDE = 240
 KEPT_PIXELS = 64 * 64
 REDUCED_PIXELS = 32 * 32
 
@@ -45,21 +50,25 @@ class Preparation:
             size = (max(1, round(height * scale)), max(1, round(width * scale)))
         return cls((channels, *(size or (height, width))))
 
-    def __call__(self, images: Image.Image | Iterable[Image.Image]) -> NDArray[np.float32]:
-        """`[N, C, H, W]` in [0, 1]."""
-        return self.stack(map(self.levels, [images] if isinstance(images, Image.Image) else images))
+    def __call__(self, images: Picture | Iterable[Picture]) -> NDArray[np.float32]:
+        """PIL images or image files, as `[N, C, H, W]` in [0, 1]."""
+        is_single = isinstance(images, Image.Image | str | os.PathLike)
+        return self.stack(map(self.levels, [images] if is_single else images))  # type: ignore[arg-type]
 
     def stack(self, levels: Iterable[NDArray[np.uint8]]) -> NDArray[np.float32]:
         stacked = np.array(list(levels), dtype=np.uint8).reshape(-1, *self.shape)
         return np.divide(stacked, 255, dtype=np.float32)
 
-    def levels(self, image: Image.Image) -> NDArray[np.uint8]:
+    def levels(self, image: Picture) -> NDArray[np.uint8]:
         """One image as `[C, H, W]` bytes."""
-        if not isinstance(image, Image.Image):
-            raise Error(f"expected a PIL image, not {type(image).__name__}")
         channels, height, width = self.shape
         require(channels in (1, 3), f"a picture has 1 or 3 channels; the model takes {channels}")
-        image = as_seen(image, "L" if channels == 1 else "RGB")
+        mode = "L" if channels == 1 else "RGB"
+        if isinstance(image, str | os.PathLike):
+            image = open_image(image, max(_LEAST_DECODED_SIDE, 2 * height, 2 * width), mode)
+        if not isinstance(image, Image.Image):
+            raise Error(f"expected a PIL image or a file, not {type(image).__name__}")
+        image = as_seen(image, mode)
         if self.digits:
             image = as_mnist_digit(image, (width, height))
         elif image.size != (width, height):

@@ -4,7 +4,7 @@ import csv
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
@@ -21,7 +21,7 @@ Row = tuple[int, list[str]]
 _LABEL_NAMES = frozenset("label labels class target y digit category character".split())
 _INDEX_NAMES = frozenset(["", "id", "index", "unnamed: 0"])
 _NUMBER = re.compile(r"\s*[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?\s*")
-_HEAD_LINES = 30
+_HEAD_LINES, _ROWS_AT_ONCE = 30, 50
 
 
 def read_table(
@@ -73,16 +73,19 @@ def _parse(rows: Iterator[Row], path: Path) -> tuple[NDArray[np.float32], list[s
     end, others = columns[-1] + 1, [column for column in columns if column != label]
     require(len(others) > 1, f"{path} has no row with a label and pixels")
     pixels_of = itemgetter(*(_numbered(header, others) if has_header else others))
-    images, labels = [], []
+    images, labels, waiting = [], [], {}
     for line, cells in chain(body, rows):
         if len(cells) < end or any(map(str.strip, cells[end:])):
             raise Error(f"{path}, line {line}: expected {end} columns, found {len(cells)}")
         require(cells[label].strip(), f"{path}, line {line}: the label is empty")
-        images.append(_numbers(pixels_of(cells), path, line))
+        waiting[line] = pixels_of(cells)
         labels.append(re.sub(r"^([0-9]+)[.,]0+$", r"\1", cells[label].strip()))
-        if len(images) % 10_000 == 0:
-            check_size((len(images), len(columns)), path)
-    return np.stack(images), [_whole_number(name) for name in labels]
+        if len(waiting) == _ROWS_AT_ONCE:
+            check_size((len(labels), len(columns)), path)
+            images.append(_numbers(waiting, path))
+            waiting = {}
+    images += [_numbers(waiting, path)] if waiting else []
+    return np.concatenate(images), [_whole_number(name) for name in labels]
 
 
 def _numbered(header: list[str], columns: list[int]) -> list[int]:
@@ -139,15 +142,19 @@ def _find_label(body: list[Row], first: int, last: int, path: Path) -> int:
     )
 
 
-def _numbers(cells: Sequence[str], path: Path, line: int) -> NDArray[np.float32]:
+def _numbers(rows: Mapping[int, Sequence[str]], path: Path) -> NDArray[np.float32]:
+    """The pixels of the `rows`, which are keyed by their line."""
+    lines = ["\x1f".join(cells).replace(",", ".") for cells in rows.values()]
     try:
-        return np.array(cells, dtype=np.float32)
-    except ValueError:
-        for cell in cells:
-            require(
-                _NUMBER.fullmatch(cell), f"{path}, line {line}: {cell[:30]!r} is not a pixel value"
-            )
-        return np.array([cell.strip().replace(",", ".") for cell in cells], dtype=np.float32)
+        return np.loadtxt(lines, np.float32, None, "\x1f", ndmin=2)
+    except ValueError as error:
+        for line, cells in rows.items():
+            for cell in cells:
+                if not _NUMBER.fullmatch(cell):
+                    raise Error(
+                        f"{path}, line {line}: {cell[:30]!r} is not a pixel value"
+                    ) from None
+        raise Error(f"cannot read {path}: {first_line(error)}") from error
 
 
 def _as_images(

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from preimage.data.checking import check_images
-from preimage.data.preparing import Preparation
+from preimage.data.preparing import Picture, Preparation
 from preimage.errors import Error, require
 from preimage.files import PathLike
 from preimage.kernels import full_precision
@@ -111,8 +110,8 @@ class InversionClassifier(nn.Module, ABC):
         """Each class's closest image to each of `x [N, C, H, W]`, with its latent and loss."""
         return self._invert(self.query(self._checked(x)))
 
-    def prepare(self, images: Image.Image | Iterable[Image.Image]) -> Tensor:
-        """A person's images as this model's input, `[N, C, H, W]`."""
+    def prepare(self, images: Picture | Iterable[Picture]) -> Tensor:
+        """A person's PIL images or image files as this model's input, `[N, C, H, W]`."""
         return torch.from_numpy(self.preparation(images)).to(self._anchor)
 
     def novelty(self, x: Tensor, scores: Tensor) -> Tensor:

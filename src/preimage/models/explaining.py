@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +9,6 @@ from PIL import Image
 from torch import Tensor
 
 from preimage.data.checking import as_tensor, check_images
-from preimage.data.decoding import open_image
 from preimage.errors import require
 from preimage.files import PathLike
 from preimage.inversion.classifier import InversionClassifier
@@ -51,9 +49,11 @@ def explain(
 ) -> Explanation:
     """Why `model` gives `image` its label. A tensor `[C, H, W]` is taken as already prepared."""
     model = as_model(model)
-    if isinstance(image, str | os.PathLike):
-        image = open_image(Path(image))
-    x = model.prepare(image) if isinstance(image, Image.Image) else as_tensor(image, "the image")
+    x = (
+        model.prepare(image)
+        if isinstance(image, Image.Image | str | os.PathLike)
+        else as_tensor(image, "the image")
+    )
     x = check_images(x[None] if x.dim() == 3 else x, model.input_shape).detach()
     require(len(x) == 1, f"explain takes one image, not {len(x)}")
     found = model.invert(x)

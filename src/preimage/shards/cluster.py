@@ -22,6 +22,8 @@ from preimage.shards.shelf import Result, Task
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 1
 _POLLS_BEFORE_NOTICE = 10
+# A terminal sends Ctrl-C to the workers too. They leave it to the process that started them.
+_IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
 
 # A task seeds the process's generators and hooks every module, so a process runs one at a time.
 _turn = threading.Lock()
@@ -124,5 +126,6 @@ def _local(workers: int) -> distributed.LocalCluster:
         dashboard_address=None,
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
         memory_limit=0,
+        preload=[_IGNORE_CTRL_C],
         silence_logs=logging.CRITICAL,
     )
