@@ -4,6 +4,8 @@ On top of the model's scores we put a two-class readout for which one sampled po
 adversarial. Attacks that cannot find a planted example say nothing by finding no real one.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -74,8 +76,10 @@ def _is_found(readout: Model, image: Tensor, threat: Threat, effort: Effort, sam
     def fools(point: Tensor) -> bool:
         return bool(margin(scores_of(readout, point), y) > 0)
 
-    settings = {"steps": effort.steps, "loss": margin, "decay": True, "momentum": 0.6}
-    if fools(attacks.pgd(readout, image, y, threat, confidence=0.5, **settings)):  # type: ignore[arg-type]
+    # As in the plan, one short run and then longer restarts.
+    descent = partial(attacks.pgd, loss=margin, decay=True, momentum=0.6, confidence=0.5)
+    lengths = [effort.steps] + [2 * effort.steps] * effort.restarts
+    if any(fools(descent(readout, image, y, threat, steps=steps)) for steps in lengths):
         return True
     # Fewer queries than samples, so that luck alone cannot pass the test.
     can_query = square_fits(image, threat)
