@@ -77,7 +77,8 @@ PLOTS = {
         "The central idea: can a generator come close to an adversarial image?",
         "Each point is one MNIST image, clean or after 40 steps of PGD on the margin. Below the "
         "diagonal a rival wins. Grey points are attacked images that no class comes close to, "
-        "so that the model calls them unfamiliar.",
+        "so that the model calls them unfamiliar; the attack does not try to avoid that. "
+        "A few outliers lie beyond the axes.",
         _LOSSES,
         _losses,
     ),

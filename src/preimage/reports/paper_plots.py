@@ -53,7 +53,7 @@ def losses_figure(panels: Mapping[str, Mapping[str, Any]]) -> Figure:
             ("attacked, unfamiliar", attacked[:, is_odd], GREY),
         ]:
             axes.scatter(*points, s=6, color=colour, alpha=0.6, linewidths=0, label=name)
-        top = 1.05 * max(clean.max(), attacked.max())
+        top = 1.25 * max(np.quantile(points, 0.98) for points in (clean, attacked))
         axes.plot([0, top], [0, top], color=GREY, linewidth=1)
         axes.set(xlim=(0, top), ylim=(0, top), aspect="equal", xlabel="loss of the true class")
         axes.set_title(f"{title}\n{panel['images']:,} images", size=10)
