@@ -21,7 +21,7 @@ class AtlasSettings:
     epochs: float | None = None
     warp: float | None = None
     """Strength of the random warps; 1 suits handwriting."""
-    clean_weight: float = 0.05
+    clean_weight: float | None = None
     """More gives up proved accuracy for clean accuracy."""
 
     def __post_init__(self) -> None:

@@ -23,7 +23,7 @@ from preimage.seeding import seeded
 from preimage.threat import Threat
 
 BATCH_SIZE = 256
-_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 12, 200, 3500
+_EPOCHS, _SCATTERED_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 15, 12, 200, 3500
 # The inversion loss keeps the charts on the data. Its weight is this, over its value at the start.
 _INVERSION_WEIGHTS = {"l2": 0.05, "linf": 0.02}
 _MNIST_VARIANCE = 52.0
@@ -83,7 +83,11 @@ def train_atlas(
         threat = threat or natural_margin(start, curve(pixels[sample])).scaled(1 / curve.slope)
         first_loss = float(contest(start, curve, pixels[sample], labels[sample], threat, 0)[2])
     augmentation = Augmentation.suited_to(images, labels, given.warp, FINE)
-    steps = steps_for(_EPOCHS if given.epochs is None else given.epochs, len(images), BATCH_SIZE)
+    # Scattered classes are learned by heart sooner, and their loss already weighs every mistake.
+    epochs = _SCATTERED_EPOCHS if scattered else _EPOCHS
+    usual_weight = 0.12 if threat.norm == "l2" and not scattered else 0.05
+    clean_weight = usual_weight if given.clean_weight is None else given.clean_weight
+    steps = steps_for(epochs if given.epochs is None else given.epochs, len(images), BATCH_SIZE)
     if given.epochs is None:
         steps = min(max(steps, _LEAST_STEPS), _MOST_STEPS)
 
@@ -109,7 +113,7 @@ def train_atlas(
         robust, mistake, inversion = contest(
             learner.charts(), curve, x, labels[batch], aim, _DROPOUT * (1 - done), not scattered
         )
-        loss = robust + given.clean_weight * mistake + inversion_weight * inversion
+        loss = robust + clean_weight * mistake + inversion_weight * inversion
         loss = descend(optimizer, loss, one_cycle(done, warm_up=0.08))
         learner.repair()
         return loss
@@ -136,6 +140,7 @@ def train_atlas(
         curve=(curve.low, curve.high),
         epochs=steps / steps_for(1, len(images), BATCH_SIZE),
         warp=augmentation.warp,
+        clean_weight=clean_weight,
     )
     tensors = {name: part.detach() for name, part in parts.items() if part is not None}
     return TrainedAtlas(tensors, curve, threat, settings)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from preimage.attacks.calling import Model, scores_in, scores_of
 from preimage.attacks.remedies import eot
 from preimage.auditing.repairing import is_probability
-from preimage.auditing.tapping import Repairs, Tapped
+from preimage.auditing.tapping import END, Repairs, Tapped
 
 # Scores are rescaled to this spread, so that no attack depends on the model's own scale.
 _SPREAD = 4.0
@@ -37,7 +37,8 @@ class View:
         return replace(view, scale=_SPREAD / spread if spread > 0 else 1.0)
 
     def _raw(self, x: Tensor) -> Tensor:
-        if self.repairs is None:
+        # Taps are slow, and without a gradient they matter only if the scores are read inside.
+        if self.repairs is None or (self.repairs.scores == END and not x.requires_grad):
             return scores_in(self.call(x))
         run = Tapped(self.call, self.root, self.repairs)
         scores = run.run(x.clone())

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import dask.config
 import distributed
 import torch
 
@@ -24,6 +25,8 @@ _POLL_SECONDS = 1
 _POLLS_BEFORE_NOTICE = 10
 # A terminal sends Ctrl-C to the workers too. They leave it to the process that started them.
 _IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
+# Dask's own setting returns memory to the system so eagerly that PyTorch runs at under half speed.
+_ENVIRONMENT = {"MALLOC_TRIM_THRESHOLD_": 2**28, "MALLOC_MMAP_THRESHOLD_": 2**25}
 
 # A task seeds the process's generators and hooks every module, so a process runs one at a time.
 _turn = threading.Lock()
@@ -106,6 +109,7 @@ def connect(shared: Any, workers: int | None, scheduler: str | None) -> Iterator
     with ExitStack() as stack:
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.CRITICAL)
+        stack.enter_context(dask.config.set({"distributed.nanny.pre-spawn-environ": _ENVIRONMENT}))
         address = stack.enter_context(_local(workers)) if workers else scheduler
         try:
             client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)

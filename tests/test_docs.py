@@ -1,0 +1,97 @@
+"""The commands and the code in the docs, run as they are written."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from test_data import phone_photo
+from torch import nn
+
+import preimage
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def blocks(page, language):
+    text = (ROOT / "docs" / f"{page}.md").read_text("utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def run_commands(page, cli):
+    lines = "".join(blocks(page, "sh")).splitlines()
+    assert lines
+    for line in lines:
+        status, _, err = cli(*shlex.split(line)[1:])
+        assert status == 0, err
+
+
+def recipe(*arguments):
+    """The labels from the documented script, in a process that cannot import PyTorch."""
+    script = "import sys; sys.modules['torch'] = None\n" + blocks("deploying", "python")[0]
+    output = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
+    return [line.split()[0] for line in output.splitlines()]
+
+
+def test_the_tutorial(cli):
+    random = np.random.default_rng(0)
+    for name in ("cat", "dog", "ship"):
+        pattern = random.integers(60, 200, (4, 4, 3)).repeat(8, 0).repeat(8, 1)
+        for split, count in [("train", 12), ("test", 4)]:
+            (folder := Path("cifar10", split, name)).mkdir(parents=True)
+            for index in range(count):
+                levels = pattern + random.integers(-40, 40, pattern.shape)
+                Image.fromarray(levels.astype(np.uint8)).save(folder / f"{index:04d}.jpg")
+    run_commands("tutorial", cli)
+    report = json.loads(Path("report/report.json").read_text())
+    assert (report["threat"], report["certified_accuracy"]) == ("l2:36/255", 1)
+    files = sorted(Path("cifar10/test").rglob("*.jpg"))
+    assert recipe("cifar.onnx", *files) == [file.parent.name for file in files]
+
+
+def test_the_recipe_agrees_with_classify_on_photos(cli, digits):
+    files = [f"{index}.jpg" for index in range(20)]
+    for index, file in enumerate(files):
+        phone_photo(digits.images[index], np.random.default_rng(index)).save(file)
+    run_commands("deploying", cli)
+    assert recipe("model.onnx", *files) == [p.label for p in preimage.classify("mnist", files)]
+
+
+def test_auditing_your_own_checkpoint(cli, full_sets):
+    Path("mine.py").write_text(blocks("audit", "python")[0])
+    torch.save(nn.Sequential(nn.Flatten(), nn.Linear(784, 10)).state_dict(), "weights.pt")
+    run_commands("audit", cli)
+    assert preimage.load_report("report").masked
+    assert preimage.load_report("my-report").provenance["model"] == "Normalised"
+
+
+@pytest.mark.parametrize("page", ["classifying", "training", "audit", "gan", "zoo"])
+def test_the_python_examples_run_and_print(page, full_sets, capsys):
+    exec("\n".join(blocks(page, "python")), {"__name__": "example"})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_shows_the_real_output(cli):
+    shown = re.search(r"\$ preimage classify\n(.*?)(\.\.\.|```)", PAGES[0].read_text("utf-8"), re.S)
+    assert shown[1].count("\n") > 3
+    for written, real in zip(shown[1].splitlines(), cli("classify")[1].splitlines(), strict=False):
+        # The last digit of a radius depends on the processor.
+        assert re.sub(r"(\.\d)\d+", r"\1", written) == re.sub(r"(\.\d)\d+", r"\1", real)
