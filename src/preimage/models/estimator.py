@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from preimage.data.arrays import channels_first
+from preimage.data.arrays import Array, channels_first
 from preimage.data.dataset import Data
 from preimage.data.preparing import Preparation
 from preimage.errors import Error, needing
@@ -19,8 +18,6 @@ with needing("sklearn"):
     from sklearn.utils import check_random_state
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
-
-Array = NDArray[Any]
 
 _SMALLEST_SIDE = 6
 

@@ -86,7 +86,8 @@ def evaluate(
                 certified.append(model.certify(x, provable).cpu())
             if provable and curve:
                 radii.append(model.radius(x, provable.norm).cpu())
-    best, predictions = torch.cat(scores).max(1)
+    all_scores = torch.cat(scores)
+    best, predictions = all_scores.max(1)
     is_right, count = predictions == data.labels, len(model.classes)
     pairs = data.labels * count + predictions
     return Evaluation(
@@ -94,10 +95,10 @@ def evaluate(
         accuracy=_share(is_right),
         threat=str(parsed) if parsed else None,
         certified_accuracy=_share(is_right & torch.cat(certified)) if provable else None,
-        unfamiliar=_share(model.is_unfamiliar(data.images.cpu(), best[:, None])),
+        unfamiliar=_share(model.is_unfamiliar(data.images.cpu(), all_scores)),
         classes=list(model.classes),
         confusion=pairs.bincount(minlength=count * count).view(count, count),
-        scores=torch.cat(scores),
+        scores=all_scores,
         predictions=predictions,
         losses=-best,
         curve=_curve(torch.cat(radii).where(is_right, -1)) if radii else None,

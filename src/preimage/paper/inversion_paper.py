@@ -1,14 +1,13 @@
 """`reproduce`: the tables and figures of the inversion paper."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
 
 import torch
 
-from preimage.data.dataset import Data
 from preimage.data.reading import read
 from preimage.errors import require
 from preimage.files import PathLike, check_writable
@@ -36,7 +35,6 @@ def reproduce(
     seed: int = 0,
     device: str | torch.device = "cpu",
     where: Where = Where(),
-    test_sets: Mapping[str, Data] | None = None,
 ) -> str:
     """Write `reproduction.md`, `reproduction.json` and the figures, and return the Markdown.
 
@@ -48,7 +46,7 @@ def reproduce(
     if not where.scheduler:
         parse_device(device)
     check_writable(folder / "reproduction.md")
-    sets = dict(test_sets or {name: read(name, "test") for name in (MNIST, FASHION)})
+    sets = {name: read(name, "test") for name in (MNIST, FASHION)}
     wanted = [
         cell for name in chosen or TARGETS for cell in _cells_of(name) if scale.includes(cell)
     ]
