@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import preimage
 from preimage import attacks
+from preimage.attacks.gradient import margin_pgd
 
 model, data = preimage.zoo.load("quilting"), preimage.read("mnist", "test", limit=100)
 x, y, library = data.images, data.labels, model.defence.library[:, 0]
@@ -35,6 +36,5 @@ for threat in ("linf:0.3", "linf:0.4"):
         attacks.bpda(model, {"defence": soft_quilt}),
         attacks.Referee(model, x, y, threat, draws=16),
     )
-    settings = {"loss": attacks.losses.margin, "decay": True, "momentum": 0.6, "confidence": None}
-    referee.judge("BPDA", attacks.pgd(view, x, y, threat, steps=100, **settings))
+    referee.judge("BPDA", margin_pgd(view, x, y, threat, steps=100, confidence=None))
     print(f"A surrogate written for it leaves {referee.robust_accuracy:.0%} at {threat}.")

@@ -1,6 +1,7 @@
 """Attacks that follow the gradient: FGSM, BIM and PGD."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -102,3 +103,9 @@ def pgd(
         return point
     keep_best(scores_of(model, point))
     return best
+
+
+# Stopping this far past the boundary leaves room for rounding to 8 bits.
+SAFE_LEAD = 0.5
+margin_pgd = partial(pgd, loss=margin, decay=True, momentum=0.6, confidence=SAFE_LEAD)
+"""The settings that make a short run of PGD strongest."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from preimage import attacks
 from preimage.attacks.calling import Model, scores_of
+from preimage.attacks.gradient import SAFE_LEAD, margin_pgd
 from preimage.attacks.libraries import square_fits
 from preimage.attacks.losses import confident_margin, cross_entropy, leads, margin
 from preimage.attacks.referee import Referee
@@ -23,8 +24,6 @@ Attack = Callable[..., Tensor]
 
 _LIKELY_RIVALS = 3
 _LEAST_BLOCK = 12
-# Stopping this far past the boundary leaves room for rounding to 8 bits.
-_CONFIDENCE = 0.5
 _RANDOM_CONFIDENCE = 4.0
 
 
@@ -37,11 +36,9 @@ def plain_attack(model: Model, is_random: bool, effort: Effort) -> Attack:
 def adaptive_attack(view: View, steps: int) -> Attack:
     has_detector = isinstance(view.root, Rejects)
     # A mistake that a detector catches is no reason to stop, nor is a narrow lead over a few draws.
-    confidence = None if has_detector else _RANDOM_CONFIDENCE if view.draws > 1 else _CONFIDENCE
+    confidence = None if has_detector else _RANDOM_CONFIDENCE if view.draws > 1 else SAFE_LEAD
     loss = confident_margin if has_detector else margin
-    return partial(
-        attacks.pgd, view, steps=steps, loss=loss, decay=True, momentum=0.6, confidence=confidence
-    )
+    return partial(margin_pgd, view, steps=steps, loss=loss, confidence=confidence)
 
 
 def propose(

@@ -4,13 +4,12 @@ On top of the model's scores we put a two-class readout for which one sampled po
 adversarial. Attacks that cannot find a planted example say nothing by finding no real one.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from preimage import attacks
 from preimage.attacks.calling import Model, scores_of
+from preimage.attacks.gradient import margin_pgd
 from preimage.attacks.libraries import square_fits
 from preimage.attacks.losses import margin
 from preimage.attacks.sampling import random_edge
@@ -77,9 +76,8 @@ def _is_found(readout: Model, image: Tensor, threat: Threat, effort: Effort, sam
         return bool(margin(scores_of(readout, point), y) > 0)
 
     # As in the plan, one short run and then longer restarts.
-    descent = partial(attacks.pgd, loss=margin, decay=True, momentum=0.6, confidence=0.5)
     lengths = [effort.steps] + [2 * effort.steps] * effort.restarts
-    if any(fools(descent(readout, image, y, threat, steps=steps)) for steps in lengths):
+    if any(fools(margin_pgd(readout, image, y, threat, steps=steps)) for steps in lengths):
         return True
     # Fewer queries than samples, so that luck alone cannot pass the test.
     can_query = square_fits(image, threat)

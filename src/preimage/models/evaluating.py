@@ -32,8 +32,6 @@ class Evaluation:
     """`[true class, predicted class]` counts."""
     scores: Tensor = field(repr=False)
     predictions: Tensor = field(repr=False)
-    losses: Tensor = field(repr=False)
-    """`[N]`, the winning class's loss."""
     curve: list[tuple[float, float]] | None = field(repr=False)
     """Proved accuracy at each radius, if it was asked for."""
 
@@ -87,7 +85,7 @@ def evaluate(
             if provable and curve:
                 radii.append(model.radius(x, provable.norm).cpu())
     all_scores = torch.cat(scores)
-    best, predictions = all_scores.max(1)
+    predictions = all_scores.argmax(1)
     is_right, count = predictions == data.labels, len(model.classes)
     pairs = data.labels * count + predictions
     return Evaluation(
@@ -100,7 +98,6 @@ def evaluate(
         confusion=pairs.bincount(minlength=count * count).view(count, count),
         scores=all_scores,
         predictions=predictions,
-        losses=-best,
         curve=_curve(torch.cat(radii).where(is_right, -1)) if radii else None,
     )
 
