@@ -9,8 +9,10 @@ from PIL import Image
 from torch import nn
 
 import preimage
+from preimage.attacks.gradient import margin_pgd
 from preimage.paper import cells, claims, columns, inversion_paper, lab
-from preimage.paper.cells import Cell, Scale
+from preimage.paper.cells import Cell
+from preimage.paper.scale import Scale
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +117,40 @@ def test_full_uses_the_papers_counts_and_audits_the_gans():
     assert (full.includes(audit), default.includes(audit)) == (True, False)
 
 
+def test_full_within_gives_the_papers_count_to_exactly_the_cells_that_fit():
+    cell = Cell("mnist", columns.GAN, cells.PGD)
+    seconds = cell.milliseconds * 10_000 / 1000
+    assert Scale(full_within=seconds + 1).images(cell) == 10_000
+    assert Scale(full_within=seconds - 1).images(cell) == Scale().images(cell) < 100
+    assert Scale(full_within=seconds + 1, limit=70).images(cell) == 70
+    assert Scale(full_within=1).includes(Cell("mnist", columns.DEFENSE_GAN, cells.AUDIT))
+
+
+def test_full_audits_the_gan_and_defense_gan(tiny, test_sets):
+    bench = lab.Lab(test_sets, 0, "cpu")
+    for column in (columns.GAN, columns.DEFENSE_GAN):
+        values = bench.measure(Cell("mnist", column, cells.AUDIT, "linf:0.5"), 2, None).values
+        assert (values["accuracy"], values["images"]) == (0, 2)
+
+
+def test_skipping_the_steps_against_defense_gan_changes_nothing(tiny, digits):
+    model, x, y = columns.build("mnist", columns.DEFENSE_GAN), digits.images[:4], digits.labels[:4]
+    assert Cell("mnist", columns.DEFENSE_GAN, cells.FGSM).steps == 0
+    assert torch.equal(preimage.attacks.bim(model, x, y, "linf:0.3", steps=2), x)
+
+
+def test_the_central_idea_faces_an_attack_that_stays_familiar(mnist, test_sets):
+    data, threat = test_sets["mnist"].sample(50, 0), preimage.Threat("linf", 0.3)
+    straying = margin_pgd(mnist, data.images, data.labels, threat, confidence=None)
+    assert mnist.is_unfamiliar(straying).float().mean() > 0.7
+    cell = Cell("mnist", columns.ATLAS_L2, cells.LOSSES, str(threat))
+    values = lab.Lab(test_sets, 0, "cpu").measure(cell, 50, None).values
+    assert values["accuracy"] < 0.1
+    own, rival = torch.tensor(values["attacked"])
+    is_reached = (rival < own) & ~torch.tensor(values["unfamiliar"])
+    assert values["accuracy"] == pytest.approx(1 - float(is_reached.float().mean()), abs=1e-6)
+
+
 @pytest.mark.parametrize(
     ("at_half", "at_whole", "images", "verdict"),
     [
@@ -133,7 +169,16 @@ def test_a_verdict_follows_the_intervals(at_half, at_whole, images, verdict):
     assert [row["verdict"] for row in claims.verdicts(measured)] == [verdict]
 
 
-def test_an_unknown_target_gets_one_line(cli, tmp_path):
-    status, _, err = cli("reproduce", "table-7", "-o", tmp_path)
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["table-7"], "table-6"),
+        (["--cell-seconds", "nan"], "seconds"),
+        (["--full-within", "-1"], "0 seconds or more"),
+        (["--full", "--full-within", "60"], "choose one"),
+    ],
+)
+def test_bad_arguments_get_one_line(cli, tmp_path, arguments, cause):
+    status, _, err = cli("reproduce", *arguments, "-o", tmp_path)
     assert (status, len(err.splitlines())) == (2, 1)
-    assert "table-6" in err
+    assert cause in err

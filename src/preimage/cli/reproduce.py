@@ -26,6 +26,9 @@ def reproduce(
     full: Annotated[
         bool, Option("--full", help="The paper's image counts, and audits of the GAN models.")
     ] = False,
+    full_within: Annotated[
+        float, Option(help="As --full, in the cells that then take under this many seconds.")
+    ] = 0,
     cell_seconds: Annotated[
         float | None, Option(help="Give each cell the images that take about this long.")
     ] = None,
@@ -45,7 +48,7 @@ def reproduce(
 ) -> None:
     """Make the paper's tables and figures, and say which of its claims hold."""
     from preimage.paper import inversion_paper, obfuscated_gradients
-    from preimage.paper.cells import Scale
+    from preimage.paper.scale import Scale
     from preimage.shards.runner import Where
 
     where, of_the_paper = Where(workers, scheduler), [t for t in targets or () if t != _DEFENCES]
@@ -55,7 +58,8 @@ def reproduce(
         f"--data, --threat, --defence and --effort belong to the target {_DEFENCES}",
     )
     if of_the_paper or not targets:
-        scale = Scale(Scale.cell_seconds if cell_seconds is None else cell_seconds, full, limit)
+        seconds = Scale.cell_seconds if cell_seconds is None else cell_seconds
+        scale = Scale(seconds, full, limit, full_within)
         page = inversion_paper.reproduce(
             output, of_the_paper, scale=scale, seed=seed, device=device, where=where
         )

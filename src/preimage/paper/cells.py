@@ -1,8 +1,8 @@
-"""One figure in a table: what is measured, and on how many images."""
+"""One figure in a table: what is measured, and what that costs."""
 
 from dataclasses import dataclass
 
-from preimage.paper.columns import ATLASES, COLUMNS, DEFENSE_GAN, GAN, PUBLISHED
+from preimage.paper.columns import COLUMNS, DEFENSE_GAN, GAN, PGD_TRAINED, PUBLISHED
 from preimage.paper.substitutes import GRADIENT_MILLISECONDS
 
 HOLDOUT, STEPS, STEP_SIZE = 160, 40, 0.01
@@ -12,11 +12,10 @@ CLEAN, FGSM, PGD, LONG_PGD, MARGIN_PGD = "no attack", "FGSM", "PGD", "long PGD",
 BPDA, AUDIT, PROVED = "BPDA", "audit", "proved"
 NO_PRIOR, SOLVER_RUN, LOSSES = "no log P", "solver run", "losses"
 
-_ROUND_COUNTS = (10, 20, 30, 50, 100, 200, 300, 500, 1000, 2000, 3000, 5000)
-_AUDIT_GRADIENTS, _PROOF_MILLISECONDS = 1200, 2
-_LEAST_IMAGES = {AUDIT: 50, BPDA: 20, MARGIN_PGD: 20}
-# Few cells decide the claims about the solver and the GAN, so they get more time than the rest.
-_SOLVER_TURNS, _GAN_TURNS = 6, 2
+_PROOF_MILLISECONDS = 2
+# An audit spends its time on the images that resist. It needs more steps to break them in L2.
+_L2_AUDIT_FACTOR = 3
+_NOTHING_RESISTS = ("fashion-mnist", PGD_TRAINED, "linf:0.3")
 
 
 @dataclass(frozen=True)
@@ -43,19 +42,21 @@ class Cell:
 
     @property
     def steps(self) -> int:
-        """Without BPDA, Defense-GAN has no gradient: after one step, PGD would only stand still."""
-        is_still = self.column == DEFENSE_GAN and not (self.uses_bpda or self.substitute)
-        return 1 if self.measure == FGSM or is_still else STEPS
+        """Without BPDA, Defense-GAN's gradient is zero, so an attack stays where it starts."""
+        if self.column == DEFENSE_GAN and not (self.uses_bpda or self.substitute):
+            return 0
+        return 1 if self.measure == FGSM else STEPS
 
     @property
     def milliseconds(self) -> float:
-        """A rough cost for one image."""
+        """A rough cost for one image, on two cores."""
         column = COLUMNS[self.column]
         if self.measure in (CLEAN, NO_PRIOR, SOLVER_RUN):
             return column.forward
-        if self.measure in (AUDIT, PROVED):
-            is_proof = self.measure == PROVED
-            return _PROOF_MILLISECONDS if is_proof else _AUDIT_GRADIENTS * column.gradient
+        if self.measure == PROVED:
+            return _PROOF_MILLISECONDS
+        if self.measure == AUDIT and (self.data, self.column, self.threat) != _NOTHING_RESISTS:
+            return column.audit * (_L2_AUDIT_FACTOR if self.threat.startswith("l2") else 1)
         step = GRADIENT_MILLISECONDS.get(self.substitute or "", COLUMNS[self.attacked].gradient)
         return column.forward + self.steps * step
 
@@ -64,33 +65,3 @@ class Cell:
         if not self.substitute:
             return TEST_IMAGES
         return TEST_IMAGES - HOLDOUT if self.measure == FGSM else BLACK_BOX_PGD_IMAGES
-
-
-@dataclass(frozen=True)
-class Scale:
-    """How large a run is."""
-
-    cell_seconds: float = 1.5
-    """A cell gets about as many images as two cores manage in this time."""
-    full: bool = False
-    """The paper's counts, and audits of the GAN models and Defense-GAN."""
-    limit: int | None = None
-
-    def images(self, cell: Cell) -> int:
-        # At the paper's counts, the published solver and the audits would take days.
-        is_sampled = cell.column == PUBLISHED or cell.measure == AUDIT
-        is_solver_run = cell.measure in (SOLVER_RUN, NO_PRIOR)
-        turns = _SOLVER_TURNS if is_solver_run else _GAN_TURNS if cell.column == GAN else 1
-        seconds = max(turns * self.cell_seconds, 300 * self.full)
-        affordable = max(1000 * seconds / cell.milliseconds, _LEAST_IMAGES.get(cell.measure, 10))
-        count = cell.papers_images
-        if affordable < count and (is_sampled or not self.full):
-            count = max(size for size in _ROUND_COUNTS if size <= affordable)
-        return min(count, self.limit or count)
-
-    def includes(self, cell: Cell) -> bool:
-        if cell.measure == PROVED:
-            return cell.column in ATLASES
-        if cell.measure == AUDIT:
-            return cell.column != PUBLISHED and (self.full or cell.column not in (GAN, DEFENSE_GAN))
-        return True

@@ -37,10 +37,19 @@ class Claim:
     has_radius: bool = True
 
 
-def _black_box(data: str, rival: str | None) -> Callable[[float], list[Comparison]]:
+def _black_box_pgd(column: str) -> Callable[[float], list[Comparison]]:
+    return lambda radius: [
+        (Cell(MNIST, column, cells.PGD, linf(round(epsilon * radius / 0.3, 2)), "A"), figure)
+        for epsilon, figure in tables.BLACK_BOX_PGD.items()
+    ]
+
+
+def _black_box(
+    data: str, rival: str | None, column: str = GAN
+) -> Callable[[float], list[Comparison]]:
     def comparisons(radius: float) -> list[Comparison]:
         figures = tables.BLACK_BOX_FGSM[data]
-        ours = {name: Cell(data, GAN, cells.FGSM, linf(radius), name) for name in figures}
+        ours = {name: Cell(data, column, cells.FGSM, linf(radius), name) for name in figures}
         return [
             (cell, replace(cell, column=rival) if rival else figures[name][0])
             for name, cell in ours.items()
@@ -64,6 +73,18 @@ def _beats_bpda(data: str) -> Callable[[float], list[Comparison]]:
     ]
 
 
+def _atlas_beats_the_paper(data: str, black_box: str, white_box: str) -> Claim:
+    best = max(row[0] for row in tables.WHITE_BOX[data].values())
+    return Claim(
+        f"Ours: `{data}-linf` beats the paper's method in Table {black_box}, "
+        f"and with its proved accuracy in Table {white_box}",
+        lambda radius: [
+            *_black_box(data, None, ATLAS_LINF)(radius),
+            (Cell(data, ATLAS_LINF, cells.PROVED, linf(radius)), best),
+        ],
+    )
+
+
 def _unseen(data: str, threat: str) -> Claim:
     pair = tuple(Cell(data, column, cells.AUDIT, threat) for column in (ATLAS_LINF, PGD_TRAINED))
     text = f"Inversion (`{data}-linf`) beats adversarial training at `{threat}`, new to both"
@@ -83,10 +104,7 @@ CLAIMS = [
     ),
     Claim(
         "Table I: black-box PGD leaves the paper's figures (its 0.4 is 0.2 or 0.4)",
-        lambda radius: [
-            (Cell(MNIST, GAN, cells.PGD, linf(round(epsilon * radius / 0.3, 2)), "A"), figure)
-            for epsilon, figure in tables.BLACK_BOX_PGD.items()
-        ],
+        _black_box_pgd(GAN),
     ),
     Claim("Table II: black-box FGSM leaves the paper's figures", _black_box(MNIST, None)),
     Claim("Table II: inversion beats Defense-GAN", _black_box(MNIST, DEFENSE_GAN)),
@@ -105,10 +123,13 @@ CLAIMS = [
     Claim("Figure 5: 200 steps beat 5", lambda _: [(REPEATS[0], Prefix(REPEATS[0], 0, -1))], False),
     Claim(
         "The generator cannot come close to an adversarial image: for over 90% of images, "
-        "the attack fails or its result is unfamiliar",
+        "an attack finds no mistake that looks familiar",
         lambda radius: [(Cell(MNIST, GAN, cells.LOSSES, linf(radius)), 90.0)],
     ),
     *(_unseen(data, threat) for data, both in tables.UNSEEN_THREATS.items() for threat in both),
+    Claim("Ours: `mnist-linf` beats the paper's method in Table I", _black_box_pgd(ATLAS_LINF)),
+    _atlas_beats_the_paper(MNIST, "II", "IV"),
+    _atlas_beats_the_paper(FASHION, "III", "V"),
 ]
 
 

@@ -20,17 +20,18 @@ class Column:
     forward: float
     """Rough milliseconds an image on two cores. They only set how many images a cell gets."""
     gradient: float
+    audit: float = 0
 
 
 COLUMNS = {
-    GAN: Column("GAN", 0.8, 1.2),
-    PUBLISHED: Column("GAN, published solver", 300, 300),
-    DEFENSE_GAN: Column("Defense-GAN", 6, 6),
-    FGSM_STRONG: Column("FGSM training, 0.3", 0.02, 0.05),
-    FGSM_WEAK: Column("FGSM training, 0.15", 0.02, 0.05),
-    PGD_TRAINED: Column("PGD training", 0.02, 0.05),
-    ATLAS_L2: Column("Atlas, L2", 0.01, 0.05),
-    ATLAS_LINF: Column("Atlas, L∞", 0.01, 0.05),
+    GAN: Column("GAN", 0.5, 0.6, 500),
+    PUBLISHED: Column("GAN, published solver", 210, 210),
+    DEFENSE_GAN: Column("Defense-GAN", 7, 7, 2000),
+    FGSM_STRONG: Column("FGSM training, 0.3", 0.02, 0.07, 15),
+    FGSM_WEAK: Column("FGSM training, 0.15", 0.02, 0.07),
+    PGD_TRAINED: Column("PGD training", 0.02, 0.07, 50),
+    ATLAS_L2: Column("Atlas, L2", 0.01, 0.04, 20),
+    ATLAS_LINF: Column("Atlas, L∞", 0.01, 0.04, 20),
 }
 
 

@@ -75,10 +75,10 @@ PLOTS = {
     ),
     "losses": Plot(
         "The central idea: can a generator come close to an adversarial image?",
-        "Each point is one MNIST image, clean or after 40 steps of PGD on the margin. Below the "
-        "diagonal a rival wins. Grey points are attacked images that no class comes close to, "
-        "so that the model calls them unfamiliar; the attack does not try to avoid that. "
-        "A few outliers lie beyond the axes.",
+        "Each point is one MNIST image, clean or after 40 steps of PGD. Below the diagonal a rival "
+        "wins. The attack also tries to keep that rival's image close, so that the model does not "
+        "call the result unfamiliar; grey points are those where it does. Each panel counts the "
+        "mistakes that look familiar. A few outliers lie beyond the axes.",
         _LOSSES,
         _losses,
     ),

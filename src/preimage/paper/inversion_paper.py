@@ -13,9 +13,10 @@ from preimage.errors import require
 from preimage.files import PathLike, check_writable
 from preimage.kernels import parse_device
 from preimage.paper import claims, columns, results
-from preimage.paper.cells import Cell, Scale
+from preimage.paper.cells import Cell
 from preimage.paper.figures import PLOTS, Measured
 from preimage.paper.lab import Lab
+from preimage.paper.scale import Scale
 from preimage.paper.tables import FASHION, MNIST, TABLES
 from preimage.paper.writing_up import write_up
 from preimage.reports.figures import save_figure
@@ -41,8 +42,6 @@ def reproduce(
     Finished cells are kept in `folder`, so a stopped run goes on.
     """
     folder, chosen = Path(folder), list(dict.fromkeys(map(_target, targets)))
-    require(scale.cell_seconds > 0, "a cell needs over 0 seconds")
-    require(scale.limit is None or scale.limit > 0, "the limit must be 1 or more")
     if not where.scheduler:
         parse_device(device)
     check_writable(folder / "reproduction.md")
@@ -119,6 +118,7 @@ def _measure(runner: Runner, wanted: list[Cell], scale: Scale) -> Measured:
 def _command(targets: Sequence[str], scale: Scale, seed: int) -> str:
     options = {
         "--full": scale.full,
+        f"--full-within {scale.full_within:g}": scale.full_within,
         f"--cell-seconds {scale.cell_seconds:g}": scale.cell_seconds != Scale.cell_seconds,
         f"--limit {scale.limit}": scale.limit,
         f"--seed {seed}": seed,

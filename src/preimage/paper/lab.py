@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from preimage import attacks
 from preimage.attacks.calling import Model, scores_of
-from preimage.attacks.losses import Loss, cross_entropy, hinge, margin
+from preimage.attacks.gradient import margin_pgd
+from preimage.attacks.losses import Loss, cross_entropy, hinge
 from preimage.auditing.borrowing import all_seeded
 from preimage.auditing.plan import Attack, propose
 from preimage.auditing.running import audit
@@ -20,6 +21,7 @@ from preimage.models.evaluating import evaluate
 from preimage.models.loading import load
 from preimage.paper import cells, columns
 from preimage.paper.cells import Cell
+from preimage.paper.central_idea import class_losses, familiar_mistake
 from preimage.paper.substitutes import substitute_network
 from preimage.shards.shelf import Result
 from preimage.threat import Threat
@@ -86,7 +88,7 @@ class Lab:
             return self._solver_run(cell, x, y)
         point = x if cell.measure == cells.CLEAN else self._attacked(cell, x, y, weights)
         if cell.measure == cells.LOSSES:
-            return _losses(model, x, point, y)
+            return class_losses(model, x, point, y, _BATCH_SIZE)
         is_right = scores_of(model, point, _BATCH_SIZE).argmax(1) == y
         return {"accuracy": float(is_right.double().mean())}
 
@@ -120,25 +122,10 @@ class Lab:
 
 def _attack(cell: Cell, seen: Model, loss: Loss, threat: Threat) -> Attack:
     if cell.measure == cells.FGSM:
-        return partial(attacks.fgsm, seen, loss=loss)
-    if cell.measure in (cells.MARGIN_PGD, cells.LOSSES):
-        confidence = None if cell.measure == cells.LOSSES else 0.5
-        return partial(
-            attacks.pgd, seen, loss=margin, decay=True, momentum=0.6, confidence=confidence
-        )
+        return partial(attacks.fgsm, seen, loss=loss) if cell.steps else lambda x, *_: x
+    if cell.measure == cells.MARGIN_PGD:
+        return partial(margin_pgd, seen)
+    if cell.measure == cells.LOSSES:
+        return partial(familiar_mistake, seen)
     size = threat.radius / 10 if cell.measure == cells.LONG_PGD else cells.STEP_SIZE
     return partial(attacks.pgd, seen, steps=cell.steps, step_size=size, loss=loss, confidence=None)
-
-
-def _losses(model: Any, clean: Tensor, attacked: Tensor, y: Tensor) -> dict[str, Any]:
-    """The loss of the true class and of the best rival, for each clean and attacked image."""
-    values: dict[str, Any] = {}
-    for name, x in [("clean", clean), ("attacked", attacked)]:
-        scores = scores_of(model, x, _BATCH_SIZE)
-        own = -scores.gather(1, y[:, None])[:, 0]
-        values[name] = torch.stack([own, own - margin(scores, y)]).tolist()
-    is_unfamiliar = model.is_unfamiliar(x, scores)
-    # An attack that wins and still looks familiar is one that the generator came close to.
-    is_reached = (scores.argmax(1) != y) & ~is_unfamiliar
-    share = float(is_reached.double().mean())
-    return values | {"unfamiliar": is_unfamiliar.tolist(), "accuracy": 1 - share}

@@ -74,8 +74,9 @@ def _theirs(label: str, epsilon: float | None, figures: Sequence[float]) -> Row:
 
 
 def _clean(data: str, columns: Sequence[str]) -> list[Row]:
-    ours = Row("No attack", "", {column: Cell(data, column) for column in columns})
-    return [_theirs("No attack", None, [CLEAN_ACCURACY[data]]), ours]
+    # Table VI's run of the published solver is this very measurement.
+    ours = {c: Cell(data, c, cells.SOLVER_RUN if c == PUBLISHED else cells.CLEAN) for c in columns}
+    return [_theirs("No attack", None, [CLEAN_ACCURACY[data]]), Row("No attack", "", ours)]
 
 
 def _black_box_pgd() -> Table:

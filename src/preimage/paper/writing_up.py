@@ -23,7 +23,8 @@ Alirezaei and Tasdizen. This page was written by `{command}`.
   upper bounds; rows marked "Proved" are lower bounds; the two cross only where their images
   differ. Rows in italics are the paper's.
 - **Black box:** 160 test images seed a substitute, which sees only the target's labels over 6
-  rounds of Jacobian augmentation. Those images are never scored.
+  rounds of Jacobian augmentation. Those images are never scored. An interval covers the choice of
+  images only: another substitute can move a figure by several points, most of all at 0.3.
 - **White box:** PGD takes 40 steps of 0.01, on the paper's hinge (equation 10) for the models that
   invert and on the cross-entropy for the rest. That hinge pulls towards every class at once, so
   "PGD on the margin", with large steps that shrink, is the better measure. Defense-GAN has no
@@ -31,6 +32,7 @@ Alirezaei and Tasdizen. This page was written by `{command}`.
   atlas's tone curve misleads all of these plain attacks: trust only its audit and its proofs.
 - **The published solver** (200 steps from 10 starts for each class) judges the attacked images of
   its column. Its substitutes and its PGD query the fast solver, on the same generator.
+- **The audit** has standard effort, except on Defense-GAN, where it is quick.
 - **PGD training** is for the threat of the L∞ atlas: 0.3 on MNIST, and 0.1 on Fashion-MNIST. The
   paper does not say which adversarial training its white-box tables use; its figures stand in the
   FGSM column.

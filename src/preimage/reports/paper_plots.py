@@ -42,6 +42,7 @@ def solver_figure(accuracies: Pixels, steps: Sequence[int], images: int) -> Figu
 
 def losses_figure(panels: Mapping[str, Mapping[str, Any]]) -> Figure:
     """Each panel has the true class's and the best rival's losses `[2, N]`, clean and attacked."""
+    size = min(6, *(6000 / panel["images"] for panel in panels.values()))
     figure = Figure(figsize=(2.8 * len(panels), 3.2), layout="constrained")
     for axes, (title, panel) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         clean, attacked, is_odd = (
@@ -52,11 +53,13 @@ def losses_figure(panels: Mapping[str, Mapping[str, Any]]) -> Figure:
             ("attacked", attacked[:, ~is_odd], ORANGE),
             ("attacked, unfamiliar", attacked[:, is_odd], GREY),
         ]:
-            axes.scatter(*points, s=6, color=colour, alpha=0.6, linewidths=0, label=name)
+            axes.scatter(*points, s=size, color=colour, alpha=0.6, linewidths=0, label=name)
         top = 1.25 * max(np.quantile(points, 0.98) for points in (clean, attacked))
         axes.plot([0, top], [0, top], color=GREY, linewidth=1)
         axes.set(xlim=(0, top), ylim=(0, top), aspect="equal", xlabel="loss of the true class")
-        axes.set_title(f"{title}\n{panel['images']:,} images", size=10)
+        found = f"familiar mistakes: {1 - panel['accuracy']:.1%} of {panel['images']:,}"
+        axes.set_title(f"{title}\n{found}", size=9)
     figure.axes[0].set_ylabel("loss of the best rival")
-    figure.axes[0].legend(frameon=False, loc="lower right", fontsize=8, markerscale=2)
+    scale = (24 / size) ** 0.5
+    figure.axes[0].legend(frameon=False, loc="lower right", fontsize=8, markerscale=scale)
     return figure
