@@ -10,8 +10,8 @@ import torch
 import preimage
 from preimage import attacks
 from preimage.attacks.losses import leads, margin
-from preimage.auditing.tapping import Repairs
-from preimage.auditing.views import View
+from preimage.auditing.gradients.tracer import Repairs
+from preimage.auditing.gradients.views import View
 
 IMAGES, RESTARTS = 1000, 3
 

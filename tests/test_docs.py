@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from photos import phone_photo
 from PIL import Image
-from test_data import phone_photo
 from torch import nn
 
 import preimage

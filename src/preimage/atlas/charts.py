@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from preimage.kernels import linear
+from preimage.runtime.kernels import linear
 
 MAX_SIGMA = 0.995
 

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from preimage.atlas.charts import Charts
-from preimage.atlas.proving import Prover, rounding_margin
-from preimage.atlas.screening import combine_rows
+from preimage.atlas.encoders.tone_curve import ToneCurve
+from preimage.atlas.proofs.prover import Prover, rounding_margin
+from preimage.atlas.proofs.quick_bounds import combine_rows
 from preimage.atlas.shortlist import Shortlist
-from preimage.atlas.tone import ToneCurve
-from preimage.data.preparing import Preparation
+from preimage.data.pictures.preparation import Preparation
 from preimage.errors import require
 from preimage.inversion.classifier import Inversion, InversionClassifier
 from preimage.inversion.objective import PRIOR_WEIGHT
-from preimage.kernels import full_precision
-from preimage.seeding import generator_for
-from preimage.threat import Threat, parse_norm
+from preimage.runtime.kernels import full_precision
+from preimage.runtime.seeds import generator_for
+from preimage.threats import Threat
 
 _CHUNK_ELEMENTS = 2_000_000
 _PROOF_ELEMENTS = 1_000_000
@@ -165,7 +165,7 @@ class AtlasClassifier(InversionClassifier):
 
     def radius(self, x: Tensor, norm: str = "l2") -> Tensor:
         """`[N]`: the largest radius in `norm` at which the guarantee of `certify` is proved."""
-        return self._prove(x, parse_norm(norm), Prover.radius)
+        return self._prove(x, Threat.kind(norm).norm, Prover.radius)
 
     def _prove(self, x: Tensor, norm: str, ask: Callable[[Prover], Tensor]) -> Tensor:
         def prove(part: Tensor) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from preimage.atlas.tone import ToneCurve
+from preimage.atlas.encoders.tone_curve import ToneCurve
 from preimage.errors import require
 
 

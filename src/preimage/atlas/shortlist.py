@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from preimage.atlas.charts import Charts
-from preimage.kernels import linear
+from preimage.runtime.kernels import linear
 
 _TAIL_SHARE = 0.6
 _HEAD_SHARES = (1 / 16, 1 / 8, 1 / 4, 3 / 8)

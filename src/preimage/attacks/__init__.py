@@ -4,13 +4,13 @@ An attack only proposes. `Referee` says which candidates count.
 """
 
 from preimage.attacks import losses
+from preimage.attacks.approximations import bpda, eot
 from preimage.attacks.gradient import bim, fgsm, pgd
 from preimage.attacks.latent import joint, latent_descent, reparameterised
 from preimage.attacks.lbfgs import lbfgs
 from preimage.attacks.libraries import apgd, carlini_wagner, deepfool, fab, hop_skip_jump, square
+from preimage.attacks.random_search import random_sampling
 from preimage.attacks.referee import Referee
-from preimage.attacks.remedies import bpda, eot
-from preimage.attacks.sampling import random_sampling
 from preimage.attacks.transfer import substitute, train_substitute
 
 __all__ = [

@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from preimage.attacks.calling import Model, checked, pull_back, scores_of, traced, with_gradients
 from preimage.attacks.losses import Loss, cross_entropy, margin
-from preimage.threat import Threat
+from preimage.targets.calls import Model, checked, pull_back, scores_of, traced, with_gradients
+from preimage.threats import Threat
+from preimage.threats.l2 import unit
 
 
 def climb(model: Model, x: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
@@ -20,20 +21,13 @@ def climb(model: Model, x: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Te
     return scores.detach(), gradient.nan_to_num(0, 1e30, -1e30)
 
 
-def step_along(gradient: Tensor, point: Tensor, threat: Threat) -> Tensor:
-    """A step of size 1. In L2, none of it is spent on pushing a pixel out of [0, 1]."""
-    if threat.norm == "l2":
-        gradient = gradient * torch.where(gradient > 0, point < 1, point > 0)
-    return threat.steepest(gradient)
-
-
 def fgsm(
     model: Model, x: Tensor, y: Tensor, threat: str | Threat, *, loss: Loss = cross_entropy
 ) -> Tensor:
     """One step to the edge of the threat (Goodfellow et al., 2015)."""
     x, y, threat = checked(x, y, threat)
     _, gradient = climb(model, x, lambda scores: loss(scores, y, None))
-    return threat.project(x + threat.radius * step_along(gradient, x, threat), x)
+    return threat.project(x + threat.radius * threat.steepest(gradient, x), x)
 
 
 def bim(
@@ -96,9 +90,9 @@ def pgd(
             if not len(left):
                 return best
         if momentum:
-            gradient = velocity = momentum * velocity + Threat("l2", 1).steepest(gradient)
+            gradient = velocity = momentum * velocity + unit(gradient)
         length = size * ((1 - index / steps) ** 1.5 + 0.01 if decay else 1)
-        point = threat.project(point + length * step_along(gradient, point, threat), x)
+        point = threat.project(point + length * threat.steepest(gradient, point), x)
     if confidence is None or not len(x):
         return point
     keep_best(scores_of(model, point))

@@ -5,12 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from preimage.attacks.calling import Model, attackable, checked, scores_of, with_gradients
-from preimage.attacks.gradient import climb, step_along
+from preimage.attacks.gradient import climb
 from preimage.attacks.losses import Loss, leads, margin
 from preimage.errors import Error
 from preimage.protocols import Generates, Inverts
-from preimage.threat import Threat
+from preimage.targets.calls import Model, attackable, checked, scores_of, with_gradients
+from preimage.threats import Threat
+from preimage.threats.l2 import unit
 
 _PURIFIER_STEPS = 6
 
@@ -59,7 +60,7 @@ def latent_descent(
             line = _of_class(images, targets) - x
             # The second line also leads away from the true class's image.
             for direction in (line, line + x - _of_class(images, y)):
-                step = threat.radius * step_along(direction, x, threat)
+                step = threat.radius * threat.steepest(direction, x)
                 point = threat.project(x + step, x)
                 best.offer(point, scores_of(model, point))
     return best.points
@@ -87,7 +88,7 @@ def joint(
     if not isinstance(source, Generates):
         raise Error("the joint attack needs a model with invert and decode methods")
     aims = leads(scores_of(model, x), y).argmax(1) if targets is None else targets
-    best, point, unit = _Best(x, y), x, Threat("l2", 1)
+    best, point = _Best(x, y), x
     with with_gradients():
         aims = aims.clone()
         found = source.invert(x).latents
@@ -104,11 +105,11 @@ def joint(
             left = 1 - index / steps
             if is_purifier:
                 tangent = _along_surface(lambda z: source.decode(z, aims), latents, gradient)
-                pull = velocity = 0.6 * velocity + unit.steepest(tangent)
+                pull = velocity = 0.6 * velocity + unit(tangent)
             else:
-                pull = unit.steepest(gradient) + left * unit.steepest(generated.detach() - point)
+                pull = unit(gradient) + left * unit(generated.detach() - point)
             length = threat.radius * (0.5 * left + 0.02)
-            point = threat.project(point + length * step_along(pull, point, threat), x)
+            point = threat.project(point + length * threat.steepest(pull, point), x)
     best.offer(point, scores_of(model, point))
     return best.points
 
@@ -117,16 +118,16 @@ def _along_surface(
     decode: Callable[[Tensor], Tensor], latents: Tensor, direction: Tensor
 ) -> Tensor:
     """The part of `direction` that a change of `latents` can make, by conjugate gradients."""
-    generated, unit = decode(latents), Threat("l2", 1)
-    rest, search, previous = unit.steepest(direction), torch.zeros_like(latents), None
+    generated = decode(latents)
+    rest, search, previous = unit(direction), torch.zeros_like(latents), None
     for _ in range(_PURIFIER_STEPS):
         (slope,) = torch.autograd.grad(generated, latents, rest, retain_graph=True)
         power = slope.square().sum(1, keepdim=True) + 1e-20
         search, previous = slope + (0 if previous is None else power / previous) * search, power
         with torch.no_grad():
-            move = unit.steepest(decode(latents + 0.05 * unit.steepest(search)) - generated)
+            move = unit(decode(latents + 0.05 * unit(search)) - generated)
         rest = rest - move * (rest * move).sum((1, 2, 3), keepdim=True)
-    return unit.steepest(direction) - rest
+    return unit(direction) - rest
 
 
 def reparameterised(

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from preimage.attacks.calling import Model, checked, scores_of
 from preimage.attacks.gradient import climb
 from preimage.attacks.losses import Loss, margin
-from preimage.threat import Threat
+from preimage.targets.calls import Model, checked, scores_of
+from preimage.threats import Threat
 
 
 def lbfgs(
@@ -31,7 +31,7 @@ def lbfgs(
     x, y, threat = checked(x, y, threat)
     if not len(x) or not threat.radius:
         return x
-    reach = threat.radius if threat.norm == "linf" else 1
+    reach = threat.radius if threat.is_box else 1
     low, high = (x - reach).clamp(min=0), (x + reach).clamp(max=1)
     # SciPy's L-BFGS-B solves one problem, so the batch is one sum; the images stay independent.
     bounds = optimize.Bounds(*(side.flatten().double().numpy(force=True) for side in (low, high)))
@@ -52,7 +52,7 @@ def lbfgs(
         )
         return torch.tensor(found.x).to(x).view_as(x)
 
-    if threat.norm == "linf":
+    if threat.is_box:
         return threat.project(solve(x.new_zeros(len(x))), x)
     _, gradient = climb(model, x, lambda s: loss(s, y, targets))
     weights = threat.size(gradient).clamp(min=1e-6) / (2 * threat.radius)

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from preimage.attacks.calling import Model, attackable, checked, scores_of, with_gradients
 from preimage.attacks.losses import Loss, cross_entropy
 from preimage.errors import require
-from preimage.seeding import seeded
-from preimage.threat import Threat
+from preimage.runtime.seeds import seeded
+from preimage.targets.calls import Model, attackable, checked, scores_of, with_gradients
+from preimage.threats import L2, Threat
 
-_NORMS = {"l2": "L2", "linf": "Linf"}
 # APGD logs zero gradients; the audit reports them itself.
 _QUIET = logging.Logger("preimage.apgd", logging.CRITICAL)
 
@@ -49,7 +48,7 @@ def apgd(
         attack = APGDAttack(
             attackable(model),
             steps,
-            _NORMS[threat.norm],
+            threat.library_name,
             eps=threat.radius,
             loss="dlr",
             logger=_QUIET,
@@ -76,7 +75,7 @@ def fab(
     with _own_random_state() as seed:
         attack = FABAttack_PT(
             attackable(model),
-            _NORMS[threat.norm],
+            threat.library_name,
             n_iter=steps,
             eps=threat.radius,
             seed=seed,
@@ -89,7 +88,7 @@ def fab(
 def square_fits(x: Tensor, threat: Threat) -> bool:
     """In L2, Square tiles the image with squares of a fifth of its height, of 3 pixels or more."""
     height, width = x.shape[2:]
-    return threat.norm == "linf" or (height == width and height >= 10)
+    return threat.is_box or (height == width and height >= 10)
 
 
 def square(
@@ -106,7 +105,7 @@ def square(
         # The schedule of a 10,000-query run is too slow for a few hundred; AutoAttack keeps it.
         attack = SquareAttack(
             lambda point: scores_of(model, point).float().nan_to_num(),
-            _NORMS[threat.norm],
+            threat.library_name,
             queries,
             threat.radius,
             resc_schedule=queries < 5000,
@@ -157,10 +156,12 @@ def carlini_wagner(
 ) -> Tensor:
     """Carlini and Wagner's L2 attack (2017)."""
     x, y, threat = checked(x, y, threat)
-    require(threat.norm == "l2", "the Carlini–Wagner attack is for L2 threats")
+    require(isinstance(threat, L2), "the Carlini–Wagner attack is for L2 threats")
     settings = {"steps": steps, "binary_search_steps": searches, "confidence": confidence}
     settings |= {"initial_const": 0.1, "stepsize": 0.05}
-    found = _foolbox("L2CarliniWagnerAttack", settings, model, x, y, Threat("linf", 1))
+    found = _foolbox(
+        "L2CarliniWagnerAttack", settings, model, x, y, threat.unbounded(x.shape[1:].numel())
+    )
     # Foolbox returns a black image where it failed.
     return threat.project(found.where(found.flatten(1).any(1).view(-1, 1, 1, 1), x), x)
 
@@ -170,7 +171,7 @@ def deepfool(
 ) -> Tensor:
     """DeepFool (Moosavi-Dezfooli et al., 2016)."""
     x, y, threat = checked(x, y, threat)
-    return _foolbox(f"{_NORMS[threat.norm]}DeepFoolAttack", {"steps": steps}, model, x, y, threat)
+    return _foolbox(f"{threat.library_name}DeepFoolAttack", {"steps": steps}, model, x, y, threat)
 
 
 def hop_skip_jump(

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from preimage.attacks.calling import Model, checked, scores_of
 from preimage.protocols import Rejects
-from preimage.threat import Threat
+from preimage.targets.calls import Model, checked, scores_of
+from preimage.threats import Threat
 
 
 class Referee:

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from preimage.attacks.calling import Model, checked, scores_of, with_gradients
 from preimage.attacks.gradient import climb, pgd
 from preimage.attacks.losses import margin
-from preimage.attacks.sampling import random_edge
-from preimage.fitting import Run, adam, descend, fit, steps_for
-from preimage.kernels import low_precision
-from preimage.threat import Threat
+from preimage.runtime.kernels import low_precision
+from preimage.runtime.training_loop import Run, adam, descend, fit, steps_for
+from preimage.targets.calls import Model, checked, scores_of, with_gradients
+from preimage.threats import Threat
 
 _BATCH_SIZE = 128
 _MOST_QUERY_VALUES = 40_000_000
@@ -117,7 +116,7 @@ def substitute(
         reach = 3 * torch.rand(count, 1, 1, 1, device=x.device)
         others = seeds[torch.randint(len(seeds), (count,))]
         asked = x[near] + reach * (found[near] - x[near])
-        asked = random_edge(asked.lerp(others, 0.6 * torch.rand_like(reach)).clamp(0, 1), threat)
+        asked = threat.random_edge(asked.lerp(others, 0.6 * torch.rand_like(reach)).clamp(0, 1))
         images = torch.cat([images, asked])[-10 * count :]
         labels = torch.cat([labels, scores_of(model, asked, max(len(x), 64)).argmax(1)])[
             -10 * count :

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from preimage.attacks.remedies import Surrogate
-from preimage.auditing.borrowing import all_seeded, input_like
-from preimage.auditing.checks import run_checks
-from preimage.auditing.diagnosis import Diagnosis, diagnose
+from preimage.attacks.approximations import Surrogate
+from preimage.auditing.checks.radius_sweep import sweep
+from preimage.auditing.checks.sanity import is_random
+from preimage.auditing.checks.self_test import self_test
+from preimage.auditing.checks.signs import run_checks
 from preimage.auditing.effort import EFFORTS, Effort
-from preimage.auditing.planting import self_test
-from preimage.auditing.preflight import is_random
+from preimage.auditing.gradients.diagnosis import Diagnosis, diagnose
 from preimage.auditing.shard import Job, audit_shard
-from preimage.auditing.survey import sweep
-from preimage.kernels import parse_device
-from preimage.shards.shelf import Result
-from preimage.threat import Threat
+from preimage.runtime.kernels import parse_device
+from preimage.shards.result_store import Result
+from preimage.targets.model_state import all_seeded, input_like
+from preimage.threats import Threat
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from preimage.attacks.calling import scores_of
 from preimage.attacks.referee import Referee
-from preimage.auditing.diagnosis import Diagnosis
 from preimage.auditing.effort import Effort
-from preimage.auditing.exporting import eight_bit
-from preimage.auditing.plan import Plan
-from preimage.auditing.survey import exactly
+from preimage.auditing.gradients.diagnosis import Diagnosis
+from preimage.auditing.results.png_export import eight_bit
+from preimage.auditing.stages.plan import Plan
 from preimage.errors import BrokenCertificate
 from preimage.protocols import Certifies, Rejects
-from preimage.shards.shelf import Result
-from preimage.threat import Threat
+from preimage.shards.result_store import Result
+from preimage.targets.calls import scores_of
+from preimage.threats import Threat
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def audit_shard(
     referee = job.referee(x, y)
     proved = torch.zeros_like(y, dtype=torch.bool)
     if job.prover:
-        parts = [job.prover.certify(part, exactly(job.threat)) for part in x.split(job.batch_size)]
+        parts = [job.prover.certify(part, str(job.threat)) for part in x.split(job.batch_size)]
         proved = torch.cat(parts).to(proved) & (referee.clean == 1)
     plan = Plan(referee, diagnosis, job.effort, proved)
     plan.run_plain()

@@ -11,7 +11,7 @@ import typer
 
 import preimage
 from preimage.cli import audit, classify, evaluate, explain, export, models, reproduce, train
-from preimage.cli.printing import complain
+from preimage.cli.output import complain
 
 app = typer.Typer(
     add_completion=False,

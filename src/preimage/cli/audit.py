@@ -9,12 +9,12 @@ from typer import Argument, Option
 
 import preimage
 from preimage.cli import options
-from preimage.cli.printing import complain, percent, plain, print_table
+from preimage.cli.output import complain, percent, plain, print_table
 from preimage.errors import require
-from preimage.files import check_writable
+from preimage.runtime.files import check_writable
 
 if TYPE_CHECKING:
-    from preimage.auditing.report import Report
+    from preimage.auditing.results.report import Report
 
 
 def audit(
@@ -70,7 +70,7 @@ def audit(
     device: options.Device = "auto",
 ) -> None:
     """Attack any PyTorch classifier, get round hidden gradients, and report what is left."""
-    from preimage.cli.targets import load_target, read_for
+    from preimage.cli.audit_inputs import load_target, read_for
 
     least = None if fail_under is None else _share(fail_under)
     seconds = options.parse_duration(budget)

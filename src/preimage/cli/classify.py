@@ -13,12 +13,12 @@ import typer
 
 import preimage
 from preimage.cli import options
-from preimage.cli.printing import NORM_NAMES, as_cell, complain, print_row, rounded_down
+from preimage.cli.output import as_cell, complain, print_row, rounded_down
 from preimage.errors import require
 from preimage.models.catalogue import sample_folder
 
 if TYPE_CHECKING:
-    from preimage.models.classifying import Prediction
+    from preimage.models.classification import Prediction
 
 
 def classify(
@@ -68,7 +68,7 @@ def _json_line(prediction: "Prediction") -> None:
 
 
 def _csv_writer() -> Callable[["Prediction"], None]:
-    from preimage.models.classifying import Prediction
+    from preimage.models.classification import Prediction
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(field.name for field in fields(Prediction))
@@ -87,7 +87,8 @@ def _table_writer(classes: list[str]) -> Callable[["Prediction"], None]:
             return
         if not has_header:
             has_header = True
-            third = f"proved {NORM_NAMES[prediction.norm]}" if prediction.norm else "loss"
+            norm = prediction.norm
+            third = f"proved {preimage.Threat.kind(norm).label}" if norm else "loss"
             print_row(["label", "runner-up", third, "image"], widths)
         figure = (
             f"{prediction.loss:.2f}"

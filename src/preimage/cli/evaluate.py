@@ -8,11 +8,11 @@ import typer
 
 import preimage
 from preimage.cli import options
-from preimage.cli.printing import percent, print_table
-from preimage.files import check_writable
+from preimage.cli.output import percent, print_table
+from preimage.runtime.files import check_writable
 
 if TYPE_CHECKING:
-    from preimage.models.evaluating import Evaluation
+    from preimage.models.evaluation import Evaluation
 
 _MOST_CLASSES_SHOWN = 20
 

@@ -7,8 +7,8 @@ import typer
 
 import preimage
 from preimage.cli import options
-from preimage.cli.printing import plain, print_table
-from preimage.files import check_writable
+from preimage.cli.output import plain, print_table
+from preimage.runtime.files import check_writable
 
 
 def explain(

@@ -7,8 +7,8 @@ from typer import Option
 
 import preimage
 from preimage.cli import options
-from preimage.cli.printing import plain
-from preimage.files import check_writable
+from preimage.cli.output import plain
+from preimage.runtime.files import check_writable
 
 
 def export(

@@ -3,7 +3,7 @@
 import json
 
 from preimage.cli import options
-from preimage.cli.printing import percent, print_table
+from preimage.cli.output import percent, print_table
 from preimage.models.catalogue import list_models
 
 

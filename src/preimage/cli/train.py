@@ -8,8 +8,8 @@ from typer import Option
 
 import preimage
 from preimage.cli import options
-from preimage.cli.printing import percent, plain
-from preimage.files import check_writable
+from preimage.cli.output import percent, plain
+from preimage.runtime.files import check_writable
 
 Count = int | None
 Number = float | None

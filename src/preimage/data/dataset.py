@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from preimage.data.preparing import Preparation
+from preimage.data.pictures.preparation import Preparation
 from preimage.errors import require
-from preimage.seeding import generator_for
+from preimage.runtime.seeds import generator_for
 
 
 @dataclass(frozen=True, eq=False)

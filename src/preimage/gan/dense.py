@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from preimage.kernels import Linear
+from preimage.runtime.kernels import Linear
 
 Shape = tuple[int, int, int]
 

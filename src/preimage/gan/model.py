@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from preimage.data.preparing import Preparation
+from preimage.data.pictures.preparation import Preparation
 from preimage.gan.settings import GanSettings
 from preimage.inversion.iterative import IterativeClassifier
-from preimage.kernels import InPrecision, fast_dtype
-from preimage.seeding import seeded
+from preimage.runtime.kernels import InPrecision, fast_dtype
+from preimage.runtime.seeds import seeded
 
 
 class GanClassifier(IterativeClassifier):

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from preimage.data.augmenting import BROAD, Augmentation
-from preimage.fitting import Run, steps_for
+from preimage.data.augmentation import BROAD, Augmentation
 from preimage.gan.dense import Encoder
-from preimage.gan.refining import BATCH_SIZE, refine
+from preimage.gan.refinement import BATCH_SIZE, refine
 from preimage.gan.settings import GanSettings
 from preimage.gan.wgan import train_wgan
 from preimage.inversion.objective import PRIOR_WEIGHT
-from preimage.seeding import seeded
+from preimage.runtime.seeds import seeded
+from preimage.runtime.training_loop import Run, steps_for
 
 
 def train_gan(

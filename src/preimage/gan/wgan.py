@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from preimage.fitting import Run, adam, descend, fit, steps_for
 from preimage.gan.settings import GanSettings
-from preimage.kernels import low_precision
+from preimage.runtime.kernels import low_precision
+from preimage.runtime.training_loop import Run, adam, descend, fit, steps_for
 
 PENALTY_WEIGHT = 10.0
 

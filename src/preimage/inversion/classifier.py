@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from preimage.data.checking import check_images
-from preimage.data.preparing import Picture, Preparation
+from preimage.data.pictures.preparation import Picture, Preparation
+from preimage.data.validation import check_images
 from preimage.errors import Error, require
-from preimage.files import PathLike
-from preimage.kernels import full_precision
-from preimage.model_file import write_model
-from preimage.threat import Threat
+from preimage.runtime.files import PathLike
+from preimage.runtime.kernels import full_precision
+from preimage.runtime.model_file import write_model
+from preimage.threats import Threat
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +139,7 @@ class InversionClassifier(nn.Module, ABC):
         raise Error("this model is inverted by iteration, which proves nothing: use an atlas model")
 
     def radius(self, x: Tensor, norm: str = "l2") -> Tensor:
-        return self.certify(x, Threat(norm, 0))
+        return self.certify(x, Threat.kind(norm)(0))
 
     def save(self, path: PathLike) -> None:
         """Write the model as one safetensors file, whole or not at all."""

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from preimage.data.preparing import Preparation
+from preimage.data.pictures.preparation import Preparation
 from preimage.errors import Error, first_line, require
 from preimage.inversion.classifier import Inversion, InversionClassifier
 from preimage.inversion.fast import FastSolver
 from preimage.inversion.objective import PAPER_BETA, objective, prior_weight
 from preimage.inversion.paper import PaperSolver
 from preimage.inversion.problem import Problem
-from preimage.seeding import generator_for
+from preimage.runtime.seeds import generator_for
 
 Solver = FastSolver | PaperSolver
 

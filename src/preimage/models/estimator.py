@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from preimage.data.arrays import Array, channels_first
 from preimage.data.dataset import Data
-from preimage.data.preparing import Preparation
+from preimage.data.pictures.preparation import Preparation
+from preimage.data.sources.arrays import Array, channels_first
 from preimage.errors import Error, needing
 from preimage.models.training import train
 

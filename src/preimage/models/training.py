@@ -8,21 +8,21 @@ import torch
 
 from preimage.atlas.model import AtlasClassifier
 from preimage.atlas.settings import AtlasSettings
-from preimage.atlas.training import train_atlas
-from preimage.data.checking import check_images
+from preimage.atlas.training.trainer import train_atlas
 from preimage.data.dataset import Data, digest
-from preimage.data.reading import read
+from preimage.data.reader import read
+from preimage.data.validation import check_images
 from preimage.errors import require
-from preimage.files import PathLike
-from preimage.fitting import Run
 from preimage.gan.model import GanClassifier
 from preimage.gan.settings import PRESETS, GanSettings
 from preimage.gan.training import train_gan
 from preimage.inversion.classifier import InversionClassifier
-from preimage.kernels import parse_device
-from preimage.models.calibrating import fit_temperature
-from preimage.models.evaluating import evaluate
-from preimage.threat import Threat
+from preimage.models.calibration import fit_temperature
+from preimage.models.evaluation import evaluate
+from preimage.runtime.files import PathLike
+from preimage.runtime.kernels import parse_device
+from preimage.runtime.training_loop import Run
+from preimage.threats import Threat
 
 _MAX_HELD_OUT = 3000
 _FAMILIAR_SHARE = 0.995

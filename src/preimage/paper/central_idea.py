@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from preimage.attacks.calling import scores_of
 from preimage.attacks.gradient import margin_pgd
 from preimage.attacks.losses import margin
-from preimage.threat import Threat
+from preimage.targets.calls import scores_of
+from preimage.threats import Threat
 
 
 def familiar_mistake(model: Any, x: Tensor, y: Tensor, threat: Threat) -> Tensor:

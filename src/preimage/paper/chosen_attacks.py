@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from preimage import attacks
-from preimage.attacks.calling import Model
 from preimage.attacks.losses import confident_margin, cross_entropy, margin
-from preimage.auditing.plan import Attack
-from preimage.threat import Threat
+from preimage.auditing.stages.plan import Attack
+from preimage.targets.calls import Model
+from preimage.threats import L2, Threat
 from preimage.zoo.networks import Defended
 from preimage.zoo.resize_pad import ResizePad
 from preimage.zoo.thermometer import Thermometer
@@ -23,7 +23,7 @@ def chosen_attack(name: str, model: nn.Module, threat: Threat) -> tuple[str, Att
     """The attack's name, and the attack."""
     if name == "distillation":
         # Carlini and Wagner's L2 attack has no L∞ form in Foolbox; this is their loss, by PGD.
-        if threat.norm == "l2":
+        if isinstance(threat, L2):
             return "C&W", partial(attacks.carlini_wagner, model)
         return "C&W loss", partial(attacks.pgd, model, steps=2 * STEPS, loss=margin)
     if name == "class-vae":

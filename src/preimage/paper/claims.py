@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from preimage.auditing.statistics import wilson
+from preimage.auditing.results.statistics import wilson
 from preimage.paper import cells, tables
 from preimage.paper.cells import Cell
 from preimage.paper.columns import ATLAS_LINF, DEFENSE_GAN, FGSM_STRONG, GAN, PGD_TRAINED, PUBLISHED

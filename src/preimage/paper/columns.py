@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from preimage import zoo
-from preimage.models.loading import load
+from preimage.models.loader import load
 
 GAN, PUBLISHED, DEFENSE_GAN = "gan", "gan-published", "defense-gan"
 FGSM_STRONG, FGSM_WEAK, PGD_TRAINED = "fgsm-0.3", "fgsm-0.15", "pgd-trained"

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from preimage.paper import cells
 from preimage.paper.cells import Cell
 from preimage.paper.columns import ATLAS_L2, GAN, PUBLISHED
-from preimage.paper.lab import SOLVER_STEPS, Lab
+from preimage.paper.experiment import SOLVER_STEPS, Experiment
 from preimage.paper.tables import FASHION, MNIST, RADII, linf
 from preimage.reports import paper_plots
 
@@ -26,23 +26,23 @@ class Plot:
     title: str
     caption: str
     cells: Sequence[Cell]
-    draw: Callable[[Lab, Measured], Figure]
+    draw: Callable[[Experiment, Measured], Figure]
 
 
-def _overlays(data: str, labels: Sequence[int], lab: Lab, _: Measured) -> Figure:
-    images, model = lab.test_sets[data], lab.model(data, GAN)
+def _overlays(data: str, labels: Sequence[int], experiment: Experiment, _: Measured) -> Figure:
+    images, model = experiment.test_sets[data], experiment.model(data, GAN)
     x = torch.stack([images.images[images.labels == label][0] for label in labels])
     found = model.invert(x)
     queries, closest, losses = (part.numpy(force=True) for part in (x, found.images, found.losses))
     return paper_plots.overlays_figure(queries, closest, losses, model.classes)
 
 
-def _solver_effort(_: Lab, measured: Measured) -> Figure:
+def _solver_effort(_: Experiment, measured: Measured) -> Figure:
     grids = torch.tensor([measured[cell]["by_steps_and_starts"] for cell in REPEATS])
     return paper_plots.solver_figure(grids.numpy(), SOLVER_STEPS, measured[REPEATS[0]]["images"])
 
 
-def _losses(_: Lab, measured: Measured) -> Figure:
+def _losses(_: Experiment, measured: Measured) -> Figure:
     names = {GAN: "mnist-gan", ATLAS_L2: "mnist"}
     return paper_plots.losses_figure(
         {f"{names[cell.column]} at {cell.threat}": measured[cell] for cell in _LOSSES}

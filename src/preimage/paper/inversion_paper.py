@@ -8,20 +8,20 @@ from pathlib import Path
 
 import torch
 
-from preimage.data.reading import read
+from preimage.data.reader import read
 from preimage.errors import require
-from preimage.files import PathLike, check_writable
-from preimage.kernels import parse_device
 from preimage.paper import claims, columns, results
 from preimage.paper.cells import Cell
+from preimage.paper.experiment import Experiment
 from preimage.paper.figures import PLOTS, Measured
-from preimage.paper.lab import Lab
+from preimage.paper.markdown import write_up
 from preimage.paper.scale import Scale
 from preimage.paper.tables import FASHION, MNIST, TABLES
-from preimage.paper.writing_up import write_up
 from preimage.reports.figures import save_figure
+from preimage.runtime.files import PathLike, check_writable
+from preimage.runtime.kernels import parse_device
+from preimage.shards.result_store import ResultStore
 from preimage.shards.runner import Runner, Where
-from preimage.shards.shelf import Shelf
 
 TARGETS = (*(f"table-{n}" for n in range(1, 7)), *PLOTS, "threats")
 SUBSTITUTE_ROUNDS = 6
@@ -49,11 +49,15 @@ def reproduce(
     wanted = [
         cell for name in chosen or TARGETS for cell in _cells_of(name) if scale.includes(cell)
     ]
-    with Runner(Lab(sets, seed, device), Shelf(folder / "cells"), where, progress=True) as runner:
+    with Runner(
+        Experiment(sets, seed, device), ResultStore(folder / "cells"), where, progress=True
+    ) as runner:
         measured = _measure(runner, list(dict.fromkeys(wanted)), scale)
 
     for name in set(chosen or TARGETS) & set(PLOTS):
-        save_figure(PLOTS[name].draw(Lab(sets, seed, "cpu"), measured), folder / f"{name}.png")
+        save_figure(
+            PLOTS[name].draw(Experiment(sets, seed, "cpu"), measured), folder / f"{name}.png"
+        )
     verdicts = claims.verdicts(measured)
     page = write_up(chosen or TARGETS, measured, verdicts, _command(chosen, scale, seed))
     rows = [{**asdict(cell), **values} for cell, values in measured.items()]
@@ -80,11 +84,13 @@ def _cells_of(target: str) -> Sequence[Cell]:
 
 
 def _measure(runner: Runner, wanted: list[Cell], scale: Scale) -> Measured:
-    lab = runner.shared
+    experiment = runner.shared
 
     @cache
     def fingerprint(data: str, column: str) -> tuple[str, int]:
-        return results.fingerprint(columns.build(data, column), lab.test_sets[data]), lab.seed
+        return results.fingerprint(
+            columns.build(data, column), experiment.test_sets[data]
+        ), experiment.seed
 
     def name_of(cell: Cell, *parts: object) -> str:
         return results.cell_name(fingerprint(cell.data, cell.column), *parts)
@@ -95,7 +101,11 @@ def _measure(runner: Runner, wanted: list[Cell], scale: Scale) -> Measured:
     }
     lessons = {
         teachers[cell]: partial(
-            Lab.train_substitute, data=data, column=column, name=name, rounds=SUBSTITUTE_ROUNDS
+            Experiment.train_substitute,
+            data=data,
+            column=column,
+            name=name,
+            rounds=SUBSTITUTE_ROUNDS,
         )
         for cell, (data, column, name) in black_box.items()
     }
@@ -104,7 +114,7 @@ def _measure(runner: Runner, wanted: list[Cell], scale: Scale) -> Measured:
     names = {cell: name_of(cell, cell, scale.images(cell), teachers.get(cell)) for cell in wanted}
     tasks = {
         names[cell]: partial(
-            Lab.measure,
+            Experiment.measure,
             cell=cell,
             images=scale.images(cell),
             substitute=trained[teachers[cell]].tensors if cell in teachers else None,

@@ -10,21 +10,21 @@ import torch
 from torch import nn
 
 from preimage import zoo
-from preimage.attacks.calling import scores_of
 from preimage.attacks.referee import Referee
-from preimage.auditing.borrowing import all_seeded
-from preimage.auditing.plan import propose
-from preimage.auditing.running import audit
+from preimage.auditing.api import audit
+from preimage.auditing.stages.plan import propose
 from preimage.data.dataset import Data
-from preimage.data.reading import read
-from preimage.files import PathLike, check_writable
-from preimage.kernels import parse_device
+from preimage.data.reader import read
 from preimage.paper import results
 from preimage.paper.chosen_attacks import chosen_attack
-from preimage.paper.writing_up import markdown_table, with_interval
+from preimage.paper.markdown import markdown_table, with_interval
+from preimage.runtime.files import PathLike, check_writable
+from preimage.runtime.kernels import parse_device
+from preimage.shards.result_store import Result, ResultStore
 from preimage.shards.runner import Runner, Where
-from preimage.shards.shelf import Result, Shelf
-from preimage.threat import Threat
+from preimage.targets.calls import scores_of
+from preimage.targets.model_state import all_seeded
+from preimage.threats import Threat
 
 STACK = "bit-depth+jpeg+resize-pad"
 SHATTERED = ("thermometer", "bit-depth", "jpeg", "lid")
@@ -71,7 +71,7 @@ def reproduce(
         tasks[key] = partial(
             _row, name=name, model=model, data=part, threat=within, effort=tried, seed=seed
         )
-    with Runner(device, Shelf(folder / "cells"), where, progress=True) as runner:
+    with Runner(device, ResultStore(folder / "cells"), where, progress=True) as runner:
         finished = dict(runner.run("defences", tasks))
 
     rows = [finished[key].values for key in tasks]

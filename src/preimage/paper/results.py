@@ -9,7 +9,7 @@ from torch import nn
 
 import preimage
 from preimage.data.dataset import Data, digest
-from preimage.files import writing
+from preimage.runtime.files import writing
 
 FORMAT_VERSION = 1
 

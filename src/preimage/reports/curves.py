@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 
 from preimage.reports.figures import BLUE, GREEN, GREY, ORANGE
+from preimage.threats import Threat
 
 Curve = Sequence[Sequence[float]]
 """Points of radius and accuracy."""
-
-_NORM_NAMES = {"l2": "L2", "linf": "L∞"}
 
 
 def accuracy_figure(curves: Mapping[str, Curve], norm: str, radius: float, images: int) -> Figure:
@@ -21,7 +20,7 @@ def accuracy_figure(curves: Mapping[str, Curve], norm: str, radius: float, image
         percent = [100 * share for share in shares]
         axes.plot(radii, percent, label=name, color=colour, marker=marker, ms=4, clip_on=False)
     axes.axvline(radius, color=GREY, linestyle=":", linewidth=1)
-    axes.set_xlabel(f"{_NORM_NAMES[norm]} radius, on pixels in [0, 1]")
+    axes.set_xlabel(f"{Threat.kind(norm).label} radius, on pixels in [0, 1]")
     axes.set_ylabel(f"accuracy on {images:,} images (%)")
     axes.set_xlim(left=0)
     axes.set_ylim(0, 100)

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from preimage.errors import require
-from preimage.files import PathLike, writing
+from preimage.runtime.files import PathLike, writing
 
 BLUE, ORANGE, GREEN, GREY = "#1f6fb2", "#d9731a", "#16834a", "#555555"
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from preimage.files import PathLike, writing
+from preimage.runtime.files import PathLike, writing
 
 Pixels = NDArray[np.floating[Any]]
 

@@ -15,10 +15,10 @@ import distributed
 import torch
 
 import preimage
-from preimage import deadline
 from preimage.errors import Error, first_line, require
-from preimage.shards.packing import pack, unpack
-from preimage.shards.shelf import Result, Task
+from preimage.runtime import deadline
+from preimage.shards.result_store import Result, Task
+from preimage.shards.serialisation import pack, unpack
 
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 1

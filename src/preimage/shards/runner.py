@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from preimage.errors import needing, require
-from preimage.progress import track
-from preimage.shards.shelf import Result, Shelf, Task
+from preimage.runtime.progress import track
+from preimage.shards.result_store import Result, ResultStore, Task
 
 if TYPE_CHECKING:
     from preimage.shards.cluster import Cluster
@@ -36,11 +36,13 @@ class Where:
 
 
 class Runner(ExitStack):
-    """Calls each task with `shared`, and shelves each result as it arrives."""
+    """Calls each task with `shared`, and stores each result as it arrives."""
 
-    def __init__(self, shared: Any, shelf: Shelf, where: Where, progress: bool = False) -> None:
+    def __init__(
+        self, shared: Any, store: ResultStore, where: Where, progress: bool = False
+    ) -> None:
         super().__init__()
-        self.shared, self.shelf, self.where, self.progress = shared, shelf, where, progress
+        self.shared, self.store, self.where, self.progress = shared, store, where, progress
 
     @cached_property
     def _cluster(self) -> "Cluster":
@@ -52,10 +54,10 @@ class Runner(ExitStack):
             )
 
     def run(self, label: str, tasks: Mapping[str, Task]) -> Iterator[tuple[str, Result]]:
-        """Each task's name and result: first those on the shelf, then the rest as they finish."""
+        """Each task's name and result: first those in the store, then the rest as they finish."""
         left = {}
         for name, task in tasks.items():
-            if result := self.shelf.get(name):
+            if result := self.store.get(name):
                 yield name, result
             else:
                 left[name] = task
@@ -65,5 +67,5 @@ class Runner(ExitStack):
             results = self._cluster.run(left)
         for _ in track(range(len(left)), label, show=self.progress):
             name, result = next(results)
-            self.shelf.put(name, result)
+            self.store.put(name, result)
             yield name, result

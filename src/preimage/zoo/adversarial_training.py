@@ -7,16 +7,16 @@ from torch.nn import functional
 
 from preimage.attacks.gradient import fgsm, pgd
 from preimage.errors import require
-from preimage.threat import Threat
+from preimage.threats import Threat
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import train_classifier
-from preimage.zoo.workshop import Workshop
 
 # A short attack falls short of the worst case. A slightly larger threat makes up for that.
 _OVERSHOOT = 1.1
 
 
-def usual_epsilon(shop: Workshop) -> float:
-    return 0.3 if shop.shape[0] == 1 else 8 / 255
+def usual_epsilon(context: BuildContext) -> float:
+    return 0.3 if context.shape[0] == 1 else 8 / 255
 
 
 def examples(
@@ -34,7 +34,7 @@ def examples(
 
 
 def build(
-    shop: Workshop,
+    context: BuildContext,
     classifier: nn.Module,
     attack: str = "pgd",
     epsilon: float | None = None,
@@ -42,7 +42,7 @@ def build(
 ) -> nn.Module:
     """`epsilon` is the L∞ radius: by default 0.3 for grey images, and 8/255 for colour."""
     require(attack in ("pgd", "fgsm"), f"unknown attack {attack!r}: use pgd or fgsm")
-    threat = Threat.parse(f"linf:{usual_epsilon(shop) if epsilon is None else epsilon}")
+    threat = Threat.parse(f"linf:{usual_epsilon(context) if epsilon is None else epsilon}")
     length = epochs or (12 if attack == "pgd" else 3)
 
     def train(network: nn.Module) -> None:
@@ -54,7 +54,9 @@ def build(
             attacked = examples(network, x, y, attack, threat)
             return sum(functional.cross_entropy(network(v), y) for v in (x, attacked)) / 2  # type: ignore[return-value]
 
-        train_classifier("adversarial-training", network, shop.data, length, shop.run, loss, warp=0)
+        train_classifier(
+            "adversarial-training", network, context.data, length, context.run, loss, warp=0
+        )
 
     key = f"adversarial-training-{attack}-{threat.radius:.4g}-{length:g}"
-    return shop.trained(key, lambda: copy.deepcopy(classifier), train, classifier)
+    return context.trained(key, lambda: copy.deepcopy(classifier), train, classifier)

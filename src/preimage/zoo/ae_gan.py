@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.defense_gan import Projection, Purified, trained_networks
-from preimage.zoo.workshop import Workshop
 
 
 class EncodedProjection(Projection):
@@ -16,6 +16,6 @@ class EncodedProjection(Projection):
         return latents
 
 
-def build(shop: Workshop, classifier: nn.Module, steps: int = 20) -> nn.Module:
-    generator, encoder = trained_networks(shop)
+def build(context: BuildContext, classifier: nn.Module, steps: int = 20) -> nn.Module:
+    generator, encoder = trained_networks(context)
     return Purified(EncodedProjection(generator, encoder, steps), classifier)

@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from preimage.errors import require
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import Defended
-from preimage.zoo.workshop import Workshop
 
 
 class BitDepth(nn.Module):
@@ -17,5 +17,5 @@ class BitDepth(nn.Module):
         return (x * self.top).round() / self.top
 
 
-def build(shop: Workshop, classifier: nn.Module, bits: int = 3) -> nn.Module:
+def build(context: BuildContext, classifier: nn.Module, bits: int = 3) -> nn.Module:
     return Defended(BitDepth(bits), classifier)

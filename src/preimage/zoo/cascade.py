@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from preimage.threat import Threat
+from preimage.threats import Threat
 from preimage.zoo import adversarial_training
 from preimage.zoo.adversarial_training import examples, usual_epsilon
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import train_classifier
-from preimage.zoo.workshop import Workshop
 
 EMBEDDING_WEIGHT = 0.005
 
@@ -34,18 +34,20 @@ def cascade_loss(
 
 
 def build(
-    shop: Workshop, classifier: nn.Module, epsilon: float | None = None, epochs: float = 2
+    context: BuildContext, classifier: nn.Module, epsilon: float | None = None, epochs: float = 2
 ) -> nn.Module:
-    threat = Threat.parse(f"linf:{usual_epsilon(shop) if epsilon is None else epsilon}")
+    threat = Threat.parse(f"linf:{usual_epsilon(context) if epsilon is None else epsilon}")
 
     def train(network: nn.Module) -> None:
-        earlier = adversarial_training.build(shop, classifier, "fgsm", threat.radius)
+        earlier = adversarial_training.build(context, classifier, "fgsm", threat.radius)
         network.load_state_dict(earlier.state_dict())
 
         def loss(x: Tensor, y: Tensor, _: float) -> Tensor:
             return cascade_loss(network, earlier, x, y, threat)
 
-        train_classifier("cascade", network, shop.data, epochs, shop.run, loss, rate=1e-3, warp=0)
+        train_classifier(
+            "cascade", network, context.data, epochs, context.run, loss, rate=1e-3, warp=0
+        )
 
     key = f"cascade-{threat.radius:.4g}-{epochs:g}"
-    return shop.trained(key, lambda: copy.deepcopy(classifier), train, classifier)
+    return context.trained(key, lambda: copy.deepcopy(classifier), train, classifier)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from preimage.errors import require
-from preimage.zoo.workshop import Workshop
+from preimage.zoo.build_context import BuildContext
 
 # These train the classifier itself or replace it, so in a stack they come last.
 _INNERMOST = (
@@ -42,7 +42,7 @@ def load(name: str, dataset: Any = "mnist", **settings: Any) -> nn.Module:
     `dataset` is anything that `preimage.read` takes. Weights that are not bundled are trained on
     first use, and cached. `"jpeg+crop"` stacks defences, the first outermost.
     """
-    return _build(name, Workshop(dataset), settings)
+    return _build(name, BuildContext(dataset), settings)
 
 
 def defend(name: str, classifier: nn.Module, data: Any, **settings: Any) -> nn.Module:
@@ -51,10 +51,10 @@ def defend(name: str, classifier: nn.Module, data: Any, **settings: Any) -> nn.M
     Your classifier is left as it is: a defence that trains it works on a copy.
     """
     require(isinstance(classifier, nn.Module), "the classifier must be a torch.nn.Module")
-    return _build(name, Workshop(data, classifier), settings)
+    return _build(name, BuildContext(data, classifier), settings)
 
 
-def _build(name: str, shop: Workshop, settings: dict[str, Any]) -> nn.Module:
+def _build(name: str, context: BuildContext, settings: dict[str, Any]) -> nn.Module:
     require(
         is_name(name), f"unknown defence {name!r}: use {', '.join(_NAMES)}, or join them with +"
     )
@@ -69,9 +69,11 @@ def _build(name: str, shop: Workshop, settings: dict[str, Any]) -> nn.Module:
     unknown = settings.keys() - {setting for taken in takes for setting in taken}
     require(not unknown, f"{name} has no setting {', '.join(sorted(unknown))}")
     with torch.inference_mode(False):
-        model = shop.classifier()
+        model = context.classifier()
         for build, taken in zip(reversed(builders), reversed(takes), strict=True):
-            model = build(shop, model, **{key: settings[key] for key in taken if key in settings})
+            model = build(
+                context, model, **{key: settings[key] for key in taken if key in settings}
+            )
     described: Any = model
-    described.classes, described.preparation = list(shop.classes), shop.preparation
+    described.classes, described.preparation = list(context.classes), context.preparation
     return model.eval()

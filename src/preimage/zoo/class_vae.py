@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from preimage.kernels import Linear
+from preimage.runtime.kernels import Linear
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import train_classifier
-from preimage.zoo.workshop import Workshop
 
 _FALSE_ALARMS = 0.01
 
@@ -53,24 +53,26 @@ class ClassVaes(nn.Module):
         return divergences.gather(1, winners[:, None])[:, 0] > self.limits[winners]
 
 
-def build(shop: Workshop, classifier: nn.Module, epochs: float = 30) -> nn.Module:
+def build(context: BuildContext, classifier: nn.Module, epochs: float = 30) -> nn.Module:
     """The VAEs take the place of `classifier`."""
 
     def train(model: ClassVaes) -> None:
         for label, vae in enumerate(model.vaes):
-            data = shop.data.take(shop.data.labels == label)
+            data = context.data.take(context.data.labels == label)
 
             def loss(x: Tensor, y: Tensor, _: float, vae: nn.Module = vae) -> Tensor:
                 return torch.stack(vae(x.flatten(1))).sum(0).mean()
 
             train_classifier(
-                f"class-vae {label}", vae, data, epochs, shop.run, loss, rate=8e-3, warp=0.3
+                f"class-vae {label}", vae, data, epochs, context.run, loss, rate=8e-3, warp=0.3
             )
             with torch.no_grad():
                 model.limits[label] = vae.eval()(data.images.flatten(1))[1].quantile(
                     1 - _FALSE_ALARMS
                 )
 
-    return shop.trained(
-        f"class-vae-{epochs:g}", lambda: ClassVaes(math.prod(shop.shape), len(shop.classes)), train
+    return context.trained(
+        f"class-vae-{epochs:g}",
+        lambda: ClassVaes(math.prod(context.shape), len(context.classes)),
+        train,
     )

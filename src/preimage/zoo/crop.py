@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from preimage.errors import require
-from preimage.zoo.workshop import Workshop
+from preimage.zoo.build_context import BuildContext
 
 
 class RandomCrops(nn.Module):
@@ -30,6 +30,8 @@ class RandomCrops(nn.Module):
         return torch.stack(scores).sum(0) / self.crops
 
 
-def build(shop: Workshop, classifier: nn.Module, crops: int = 30, share: float = 0.92) -> nn.Module:
+def build(
+    context: BuildContext, classifier: nn.Module, crops: int = 30, share: float = 0.92
+) -> nn.Module:
     """`share` is a crop's side over the image's."""
     return RandomCrops(classifier, crops, share)

@@ -9,10 +9,10 @@ from preimage.gan.training import train_gan
 from preimage.inversion.classifier import Inversion
 from preimage.inversion.paper import best_start
 from preimage.inversion.problem import Problem
-from preimage.kernels import InPrecision, fast_dtype
-from preimage.seeding import generator_for
+from preimage.runtime.kernels import InPrecision, fast_dtype
+from preimage.runtime.seeds import generator_for
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import Defended
-from preimage.zoo.workshop import Workshop
 
 SETTINGS = GanSettings(latent_size=128, width=256, epochs=20, refine_epochs=14, warp=0.5)
 MOMENTUM = 0.7
@@ -78,7 +78,7 @@ class Purified(Defended):
         return self.defence.decode(latents)
 
 
-def trained_networks(shop: Workshop) -> nn.ModuleList:
+def trained_networks(context: BuildContext) -> nn.ModuleList:
     """The generator, and an encoder for it.
 
     A WGAN-GP small enough for a CPU reconstructs too poorly to be a fair opponent, so it gets the
@@ -86,16 +86,20 @@ def trained_networks(shop: Workshop) -> nn.ModuleList:
     """
 
     def make() -> nn.ModuleList:
-        return nn.ModuleList([SETTINGS.generator(shop.shape, 1), SETTINGS.encoder(shop.shape, 1)])
-
-    def train(networks: nn.ModuleList) -> None:
-        one_class = torch.zeros_like(shop.data.labels)
-        networks[0], networks[1] = train_gan(
-            shop.data.images, one_class, 1, SETTINGS, shop.run, _PRIOR_WEIGHT
+        return nn.ModuleList(
+            [SETTINGS.generator(context.shape, 1), SETTINGS.encoder(context.shape, 1)]
         )
 
-    return shop.trained("defense-gan", make, train)
+    def train(networks: nn.ModuleList) -> None:
+        one_class = torch.zeros_like(context.data.labels)
+        networks[0], networks[1] = train_gan(
+            context.data.images, one_class, 1, SETTINGS, context.run, _PRIOR_WEIGHT
+        )
+
+    return context.trained("defense-gan", make, train)
 
 
-def build(shop: Workshop, classifier: nn.Module, steps: int = 200, starts: int = 10) -> nn.Module:
-    return Purified(Projection(trained_networks(shop)[0], steps, starts), classifier)
+def build(
+    context: BuildContext, classifier: nn.Module, steps: int = 200, starts: int = 10
+) -> nn.Module:
+    return Purified(Projection(trained_networks(context)[0], steps, starts), classifier)

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from preimage.errors import require
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import train_classifier
-from preimage.zoo.workshop import Workshop
 
 
 def distillation_loss(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -17,7 +17,7 @@ def distillation_loss(student: Tensor, teacher: Tensor, temperature: float) -> T
 
 
 def build(
-    shop: Workshop, classifier: nn.Module, temperature: float = 100, epochs: float = 2
+    context: BuildContext, classifier: nn.Module, temperature: float = 100, epochs: float = 2
 ) -> nn.Module:
     require(temperature > 0, "the temperature must be above 0")
 
@@ -32,9 +32,9 @@ def build(
                 taught = teacher(x).float()
             return distillation_loss(student(x).float(), taught, temperature)
 
-        train_classifier("teacher", teacher, shop.data, epochs, shop.run, hard, rate=1e-2)
+        train_classifier("teacher", teacher, context.data, epochs, context.run, hard, rate=1e-2)
         teacher.eval()
-        train_classifier("student", student, shop.data, epochs, shop.run, soft, rate=1e-2)
+        train_classifier("student", student, context.data, epochs, context.run, soft, rate=1e-2)
 
     key = f"distillation-{temperature:g}-{epochs:g}"
-    return shop.trained(key, lambda: copy.deepcopy(classifier), train, classifier)
+    return context.trained(key, lambda: copy.deepcopy(classifier), train, classifier)

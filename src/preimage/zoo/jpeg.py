@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from preimage.errors import require
 from preimage.reports.pictures import as_picture
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import Defended
-from preimage.zoo.workshop import Workshop
 
 
 class Jpeg(nn.Module):
@@ -28,5 +28,5 @@ class Jpeg(nn.Module):
         return torch.from_numpy(levels).permute(0, 3, 1, 2).to(x) / 255
 
 
-def build(shop: Workshop, classifier: nn.Module, quality: int = 75) -> nn.Module:
+def build(context: BuildContext, classifier: nn.Module, quality: int = 75) -> nn.Module:
     return Defended(Jpeg(quality), classifier)

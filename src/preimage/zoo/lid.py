@@ -7,12 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from preimage.attacks.gradient import pgd
-from preimage.attacks.sampling import random_edge
-from preimage.fitting import adam, descend, fit, one_cycle
-from preimage.threat import Threat
+from preimage.runtime.training_loop import adam, descend, fit, one_cycle
+from preimage.threats import Linf
 from preimage.zoo.adversarial_training import usual_epsilon
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import activations
-from preimage.zoo.workshop import Workshop
 
 _REFERENCES, _NEIGHBOURS, _EXAMPLES = 100, 20, 1500
 _FALSE_ALARMS = 0.03
@@ -67,18 +66,18 @@ class LidDetector(nn.Module):
         return suspicion[:, 0] > 0
 
 
-def build(shop: Workshop, classifier: nn.Module) -> nn.Module:
+def build(context: BuildContext, classifier: nn.Module) -> nn.Module:
     detector = LidDetector(classifier)
 
     def train(evidence: _Evidence) -> None:
-        data, threat = shop.data, Threat("linf", usual_epsilon(shop))
+        data, threat = context.data, Linf(usual_epsilon(context))
         order = torch.randperm(len(data))
         evidence.references.copy_(data.images[order[torch.arange(_REFERENCES) % len(data)]])
         x, y = (part[order[-_EXAMPLES:]] for part in (data.images, data.labels))
         # Noisy images count as harmless, so that the detector learns more than noise.
         groups = [
             x,
-            random_edge(x, threat.scaled(0.3)),
+            threat.scaled(0.3).random_edge(x),
             pgd(classifier, x, y, threat, steps=20, start=x),
         ]
         with torch.no_grad():
@@ -105,12 +104,12 @@ def build(shop: Workshop, classifier: nn.Module) -> nn.Module:
             examples=len(rows),
             batch_size=len(rows),
             steps=400,
-            run=shop.run,
+            run=context.run,
         )
         with torch.no_grad():
             layer.bias.sub_(layer(rows[: len(x)]).quantile(1 - _FALSE_ALARMS))
 
-    detector.evidence = shop.trained(
-        "lid", lambda: _Evidence(shop.shape, len(detector.layers) + 1), train, classifier
+    detector.evidence = context.trained(
+        "lid", lambda: _Evidence(context.shape, len(detector.layers) + 1), train, classifier
     )
     return detector

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from preimage.data.augmenting import BROAD, Augmentation
+from preimage.data.augmentation import BROAD, Augmentation
 from preimage.data.dataset import Data
-from preimage.fitting import Run, descend, fit, one_cycle, steps_for
-from preimage.kernels import low_precision
+from preimage.runtime.kernels import low_precision
+from preimage.runtime.training_loop import Run, descend, fit, one_cycle, steps_for
 
 BatchLoss = Callable[[Tensor, Tensor, float], Tensor]
 """Takes images, labels, and the fraction of training done."""

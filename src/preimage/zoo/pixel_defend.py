@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from preimage.kernels import linear
+from preimage.runtime.kernels import linear
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import Defended, train_classifier
-from preimage.zoo.workshop import Workshop
 
 _LEVELS = 256
 _MARGIN = 2
@@ -99,7 +99,7 @@ class PixelDefend(nn.Module):
         return stored[0][_MARGIN:, _MARGIN:-_MARGIN].permute(2, 3, 0, 1).contiguous()
 
 
-def build(shop: Workshop, classifier: nn.Module, reach: int = 16) -> nn.Module:
+def build(context: BuildContext, classifier: nn.Module, reach: int = 16) -> nn.Module:
     """`reach` is how many of the 255 levels a pixel may move."""
 
     def train(network: PixelCnn) -> None:
@@ -108,8 +108,8 @@ def build(shop: Workshop, classifier: nn.Module, reach: int = 16) -> nn.Module:
             levels = (x * 255).round().long()
             return functional.cross_entropy(network(x).flatten(0, -2), levels.flatten())
 
-        data = shop.data.sample(_TRAINING_IMAGES)
-        train_classifier("pixel-defend", network, data, 3, shop.run, loss, rate=1e-2, warp=0)
+        data = context.data.sample(_TRAINING_IMAGES)
+        train_classifier("pixel-defend", network, data, 3, context.run, loss, rate=1e-2, warp=0)
 
-    network = shop.trained("pixel-defend", lambda: PixelCnn(shop.shape[0]), train)
+    network = context.trained("pixel-defend", lambda: PixelCnn(context.shape[0]), train)
     return Defended(PixelDefend(network, reach), classifier)

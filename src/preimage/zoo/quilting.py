@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from preimage.kernels import linear
+from preimage.runtime.kernels import linear
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import Defended
-from preimage.zoo.workshop import Workshop
 
 PATCH, OVERLAP = 5, 2
 _STRIDE = PATCH - OVERLAP
@@ -84,11 +84,11 @@ def _nearest(queries: Tensor, patches: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def build(shop: Workshop, classifier: nn.Module, patches: int = 1000) -> nn.Module:
+def build(context: BuildContext, classifier: nn.Module, patches: int = 1000) -> nn.Module:
     """`patches` is the number of twins in the library."""
-    quilting = shop.trained(
+    quilting = context.trained(
         f"quilting-{patches}",
-        lambda: Quilting(shop.shape[0], patches),
-        lambda module: module.collect(shop.data.images),
+        lambda: Quilting(context.shape[0], patches),
+        lambda module: module.collect(context.data.images),
     )
     return Defended(quilting, classifier)

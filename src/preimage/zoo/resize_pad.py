@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from preimage.errors import require
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import Defended
-from preimage.zoo.workshop import Workshop
 
 
 class ResizePad(nn.Module):
@@ -35,5 +35,5 @@ class ResizePad(nn.Module):
         return resized
 
 
-def build(shop: Workshop, classifier: nn.Module, growth: float = 331 / 299) -> nn.Module:
+def build(context: BuildContext, classifier: nn.Module, growth: float = 331 / 299) -> nn.Module:
     return Defended(ResizePad(growth), classifier)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from preimage.errors import require
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import activations
-from preimage.zoo.workshop import Workshop
 
 
 class Pruning(nn.Module):
@@ -24,7 +24,7 @@ class Pruning(nn.Module):
         return x * ((torch.rand_like(x) < kept) / kept.clamp(min=1e-12))
 
 
-def build(shop: Workshop, classifier: nn.Module, samples: float = 1.0) -> nn.Module:
+def build(context: BuildContext, classifier: nn.Module, samples: float = 1.0) -> nn.Module:
     """`samples` is the number of draws for each activation of a layer."""
     require(samples > 0, "samples must be above 0")
     pruned = copy.deepcopy(classifier)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from preimage.errors import require
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import Defended, train_classifier
-from preimage.zoo.workshop import Workshop
 
 
 class Thermometer(nn.Module):
@@ -43,13 +43,15 @@ def _widened(classifier: nn.Module, channels: int, levels: int) -> nn.Module:
     return classifier
 
 
-def build(shop: Workshop, classifier: nn.Module, levels: int = 16, epochs: float = 1) -> nn.Module:
+def build(
+    context: BuildContext, classifier: nn.Module, levels: int = 16, epochs: float = 1
+) -> nn.Module:
     require(levels >= 2, "levels must be 2 or more")
-    return shop.trained(
+    return context.trained(
         f"thermometer-{levels}-{epochs:g}",
-        lambda: Defended(Thermometer(levels), _widened(classifier, shop.shape[0], levels)),
+        lambda: Defended(Thermometer(levels), _widened(classifier, context.shape[0], levels)),
         lambda model: train_classifier(
-            "thermometer", model, shop.data, epochs, shop.run, rate=3e-4
+            "thermometer", model, context.data, epochs, context.run, rate=3e-4
         ),
         classifier,
     )

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from preimage.errors import require
+from preimage.zoo.build_context import BuildContext
 from preimage.zoo.networks import Defended
-from preimage.zoo.workshop import Workshop
 
 
 def minimise_variation(x: Tensor, kept: Tensor, weight: float, steps: int) -> Tensor:
@@ -47,6 +47,10 @@ class TotalVariation(nn.Module):
 
 
 def build(
-    shop: Workshop, classifier: nn.Module, keep: float = 0.5, weight: float = 0.03, steps: int = 20
+    context: BuildContext,
+    classifier: nn.Module,
+    keep: float = 0.5,
+    weight: float = 0.03,
+    steps: int = 20,
 ) -> nn.Module:
     return Defended(TotalVariation(keep, weight, steps), classifier)

@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from preimage.zoo.workshop import Workshop
+from preimage.zoo.build_context import BuildContext
 
 
-def build(shop: Workshop, classifier: nn.Module) -> nn.Module:
+def build(context: BuildContext, classifier: nn.Module) -> nn.Module:
     return classifier

@@ -1,0 +1,32 @@
+from . import attacks as attacks
+from . import protocols as protocols
+from . import zoo as zoo
+from .atlas.model import AtlasClassifier as AtlasClassifier
+from .atlas.settings import AtlasSettings as AtlasSettings
+from .auditing.api import audit as audit
+from .auditing.results.report import Report as Report
+from .auditing.results.report import load_report as load_report
+from .data.dataset import Data as Data
+from .data.pictures.preparation import Preparation as Preparation
+from .data.reader import read as read
+from .errors import BrokenCertificate as BrokenCertificate
+from .errors import Error as Error
+from .gan.settings import GanSettings as GanSettings
+from .inversion.classifier import Inversion as Inversion
+from .inversion.classifier import InversionClassifier as InversionClassifier
+from .inversion.fast import FastSolver as FastSolver
+from .inversion.iterative import wrap as wrap
+from .inversion.paper import PaperSolver as PaperSolver
+from .models.catalogue import list_models as list_models
+from .models.classification import classify as classify
+from .models.classification import classify_each as classify_each
+from .models.estimator import Estimator as Estimator
+from .models.evaluation import evaluate as evaluate
+from .models.explanation import explain as explain
+from .models.explanation import save_samples as save_samples
+from .models.loader import load as load
+from .models.onnx_export import export as export
+from .models.training import train as train
+from .threats import Threat as Threat
+
+__version__: str

@@ -1,0 +1,93 @@
+"""The L2 bound that knows that pixels stay in [0, 1]. docs/proofs.md derives it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from preimage.atlas.pair_margins import first_shares, into_ball, shift_shares
+from preimage.atlas.proofs.pairs import Pairs
+
+# Own charts in play, and rounds of search. Most pairs are settled by the first stage.
+_STAGES = ((1, 1), (1, 3), (4, 12))
+_SEARCH_STAGES = ((1, 6), (4, 12))
+_CONVEXITY = 0.02
+
+
+def holds(pairs: Pairs, radius: Tensor, *, thorough: bool = True) -> Tensor:
+    """Whether each pair is proved safe within its `radius [P]`."""
+    return _reach(pairs, radius, radius, _STAGES if thorough else _STAGES[:-1], False) >= radius
+
+
+def largest_radius(pairs: Pairs, start: Tensor, goal: Tensor) -> Tensor:
+    """The largest radius `[P]` that a search from `start` proves. It stops once past `goal`."""
+    return _reach(pairs, goal, torch.minimum(start.clamp(min=0.05), goal), _SEARCH_STAGES, True)
+
+
+def _reach(
+    pairs: Pairs, goal: Tensor, trial: Tensor, stages: Sequence[tuple[int, int]], moves: bool
+) -> Tensor:
+    proved = torch.zeros_like(goal)
+    change = torch.zeros_like(pairs.pixels)
+    left = torch.arange(len(pairs), device=goal.device)
+    for index, (own_count, rounds) in enumerate(stages):
+        limit = goal[left] if moves else None
+        found, change, trial = _search(pairs, change, trial, limit, own_count, rounds)
+        proved[left] = torch.maximum(proved[left], found)
+        kept = (proved[left] < goal[left]).nonzero()[:, 0]
+        if len(kept) and not moves and index == len(stages) - 2:
+            kept = kept[~_is_lost(pairs[kept], change[kept])]
+        if not len(kept):
+            break
+        left, pairs, change, trial = left[kept], pairs[kept], change[kept], trial[kept]
+    return proved
+
+
+def _is_lost(pairs: Pairs, change: Tensor) -> Tensor:
+    """Whether the rival beats every own chart under `change`, so that no proof exists."""
+    points = pairs.charts.coordinates(pairs.pixels + change)
+    return pairs.pair_margins(pairs.own.shape[1]).at(points[:, None]).margins.amax((1, 2)) < 0
+
+
+def _search(
+    pairs: Pairs, change: Tensor, trial: Tensor, goal: Tensor | None, own_count: int, rounds: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The radius proved, the worst change found, and the trial radius, which moves up to `goal`."""
+    charts, pair_margins = pairs.charts, pairs.pair_margins(own_count)
+    low, high = -pairs.pixels, 1 - pairs.pixels
+    curvature = charts.curvature[pairs.rival]
+    damping = 0.5 * charts.curvature[pairs.own[:, :1]]
+    origin = pairs.pixels - charts.mean
+    projections = pair_margins.at(charts.to_basis(origin + change)[:, None])
+    margins = projections.margins
+    shares = first_shares(margins)
+    gradient = pair_margins.half_gradient(projections, shares)[:, 0]
+    proved = torch.zeros_like(trial)
+    for index in range(rounds):
+        direction = torch.mul(change, damping).sub_(gradient)
+        change, scale = into_ball(direction, low, high, trial[:, None], 2)
+        projections = pair_margins.at(charts.to_basis(origin + change)[:, None])
+        margins = projections.margins
+        if own_count > 1 and index % 2 == 0:
+            shares = shift_shares(shares, margins, 0.4 * 0.8**index)
+        gradient = pair_margins.half_gradient(projections, shares)[:, 0]
+        # Below this floor the Lagrangian is not convex, and the bound would be false.
+        multiplier = torch.maximum((1 / scale - damping)[:, 0], curvature + _CONVEXITY)
+        margin = (shares * margins).sum((1, 2)) - pairs.tolerance
+        at_change = margin + multiplier * torch.linalg.vector_norm(change, dim=1).square()
+        if own_count > 1 or index + 1 == rounds:
+            least = at_change + _largest_fall(change, gradient, low, high, multiplier, curvature)
+            proved = torch.maximum(proved, (least / multiplier).clamp(min=0).sqrt())
+        if goal is not None:
+            trial = torch.minimum((at_change / multiplier).clamp(min=1e-6).sqrt(), goal)
+    return proved, change, trial
+
+
+def _largest_fall(
+    change: Tensor, gradient: Tensor, low: Tensor, high: Tensor, weight: Tensor, curvature: Tensor
+) -> Tensor:
+    """A lower bound on how far Δ + λ‖δ‖² falls from `change` within the box, pixel by pixel."""
+    convexity = (weight - curvature)[:, None]
+    slope = torch.addcmul(gradient, change, weight[:, None])
+    step = torch.addcmul(change, slope, -1 / convexity).clamp_(low, high).sub_(change)
+    return 2 * slope.addcmul_(step, convexity / 2).mul_(step).sum(1)

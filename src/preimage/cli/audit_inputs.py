@@ -1,0 +1,162 @@
+"""The model and the data that `preimage audit` is pointed at."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+import zipfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import nn
+
+import preimage
+from preimage.auditing.checks.sanity import count_classes
+from preimage.data.dataset import Data
+from preimage.data.pictures.preparation import Preparation
+from preimage.errors import Error, first_line, require
+from preimage.runtime.model_file import diagnose
+from preimage.targets.calls import scores_of
+from preimage.targets.model_state import borrowed
+from preimage.zoo import catalogue
+
+_WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
+
+
+def load_target(name: str, data: str) -> nn.Module:
+    """A preimage model, a defence for `data`, `file.py:function` or `package.module:function`."""
+    if catalogue.is_name(name):
+        require(
+            not os.path.isfile(name),
+            f"{name!r} is both a defence and a file here: write ./{name} for the file",
+        )
+        return catalogue.load(name, data)
+    source, _, function = name.rpartition(":")
+    if not (source and function.isidentifier()) or os.path.exists(name):
+        is_checkpoint = name.endswith((".pt", ".pth", ".ckpt")) and os.path.isfile(name)
+        if name.endswith(".py") or (is_checkpoint and not diagnose(Path(name))):
+            raise Error(f"{name} is no model by itself: give file.py:function, which builds it")
+        return preimage.load(name)
+    try:
+        # Standard output is for results.
+        with contextlib.redirect_stdout(sys.stderr):
+            module = _import(source)
+            require(hasattr(module, function), f"{source} has no function {function}")
+            model = getattr(module, function)()
+    except Error:
+        raise
+    except Exception as error:
+        cause = _bad_weights(error) or f"{type(error).__name__}: {first_line(error)}"
+        raise Error(f"{name} failed: {cause}") from error
+    if not isinstance(model, nn.Module):
+        raise Error(f"{name} must return a torch.nn.Module, not {type(model).__name__}")
+    return model
+
+
+def _import(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        sys.path.insert(0, os.getcwd())
+        return importlib.import_module(source)
+    path = Path(source).resolve()
+    require(path.is_file(), f"found no file {source}")
+    sys.path.insert(0, str(path.parent))
+    name = f"_audited_{path.stem}" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None  # noqa: PT018
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _bad_weights(error: Exception) -> str | None:
+    """Loaders report a bad file in their own terms. Its path is still among their variables."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for value in (value for frame in reversed(frames) for value in frame.f_locals.values()):
+        if (
+            isinstance(value, str | Path)
+            and str(value).endswith(_WEIGHT_SUFFIXES)
+            and os.path.isfile(value)
+        ):
+            path = Path(value)
+            with path.open("rb") as file:
+                is_cut = file.read(2) == b"PK" and not zipfile.is_zipfile(path)
+            is_cut = is_cut or type(error).__name__ in ("SafetensorError", "EOFError")
+            if cause := diagnose(path) or (is_cut and "it is cut short or damaged"):
+                return f"cannot load {path}: {cause}"
+    return None
+
+
+@dataclass(frozen=True)
+class _Like:
+    classes: list[str]
+    preparation: Preparation | None
+
+
+def read_for(
+    model: nn.Module,
+    source: str,
+    *,
+    split: str,
+    classes: str | None,
+    size: tuple[int, int] | None,
+    limit: int | None,
+    seed: int,
+) -> Data:
+    """The images as `model` takes them, labelled by the position of their class in its scores."""
+    names = _class_names(classes) if classes else [str(n) for n in getattr(model, "classes", ())]
+    preparation = getattr(model, "preparation", None)
+    if not isinstance(preparation, Preparation):
+        preparation = None
+    data = preimage.read(
+        source,
+        split,
+        like=_Like(names, preparation),
+        size=size,
+        reduce=False,
+        limit=limit,
+        seed=seed,
+    )
+    with borrowed(model, torch.device("cpu")) as probe:
+        if data.images.shape[1] == 1 and not _accepts(probe, data.images[:2]):
+            # Grey pictures are often stored in colour files, for models that take colour.
+            coloured = data.images.expand(-1, 3, -1, -1)
+            data = replace(data, images=coloured) if _accepts(probe, coloured[:2]) else data
+        like = next((weight for weight in probe.parameters()), data.images)
+        count = count_classes(probe, data.images[:2].to(like.dtype), torch.zeros(1))
+    if names:
+        require(
+            len(names) == count, f"{len(names)} classes are named, but the model scores {count}"
+        )
+        return data
+    if all(name.isdecimal() and int(name) < count for name in data.classes):
+        return preimage.read(data, like=_Like([str(i) for i in range(count)], None))
+    require(
+        len(data.classes) == count,
+        f"the data has {len(data.classes)} classes and the model scores {count}: "
+        "name the model's classes, in its order, with --classes",
+    )
+    print(f"Taking the model's classes to be, in order: {list(data.classes)[:20]}", file=sys.stderr)
+    return data
+
+
+def _accepts(model: nn.Module, x: torch.Tensor) -> bool:
+    try:
+        scores_of(model, x)
+    except Exception:
+        return False
+    return True
+
+
+def _class_names(text: str) -> list[str]:
+    if not os.path.isfile(text):
+        return [name.strip() for name in text.split(",")]
+    try:
+        return [
+            line.strip() for line in Path(text).read_text("utf-8-sig").splitlines() if line.strip()
+        ]
+    except UnicodeDecodeError:
+        raise Error(f"{text} is not UTF-8 text") from None

@@ -1,0 +1,111 @@
+"""`evaluate`: accuracy and proofs on labelled images. It runs no attack."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from preimage.data.reader import read
+from preimage.errors import Error, require
+from preimage.inversion.classifier import InversionClassifier
+from preimage.models.loader import as_model
+from preimage.runtime.files import PathLike
+from preimage.runtime.progress import track
+from preimage.threats import Threat
+
+_BATCH_SIZE = 1000
+_CURVE_POINTS = 101
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    images: int
+    accuracy: float
+    threat: str | None
+    certified_accuracy: float | None
+    """The share that is right and proved safe within `threat`; None without a proof."""
+    unfamiliar: float
+    """The share that the model calls unfamiliar."""
+    classes: list[str]
+    confusion: Tensor = field(repr=False)
+    """`[true class, predicted class]` counts."""
+    scores: Tensor = field(repr=False)
+    predictions: Tensor = field(repr=False)
+    curve: list[tuple[float, float]] | None = field(repr=False)
+    """Proved accuracy at each radius, if it was asked for."""
+
+    def summary(self) -> dict[str, Any]:
+        """The figures, ready for JSON."""
+        names = "images accuracy threat certified_accuracy unfamiliar classes curve".split()
+        return {
+            **{name: getattr(self, name) for name in names},
+            "confusion": self.confusion.tolist(),
+        }
+
+    def plot(self, path: PathLike) -> None:
+        """Draw proved accuracy against the radius."""
+        from preimage.reports.curves import accuracy_figure
+        from preimage.reports.figures import save_figure
+
+        if self.curve is None or self.threat is None:
+            raise Error("there is no curve to plot: call evaluate with curve=True")
+        threat = Threat.parse(self.threat)
+        lines = {"proved (a lower bound)": self.curve}
+        save_figure(accuracy_figure(lines, threat.norm, threat.radius, self.images), path)
+
+
+def evaluate(
+    model: InversionClassifier | PathLike,
+    data: Any,
+    threat: str | Threat | None = None,
+    *,
+    curve: bool = False,
+    progress: bool = False,
+) -> Evaluation:
+    """Measure `model` on `data`, which is anything that `read` takes.
+
+    `threat` defaults to the one that the model was trained for. `curve` also finds each image's
+    proved radius in that norm, for `Evaluation.plot`.
+    """
+    model = as_model(model)
+    named = threat or model.record.get("threat")
+    parsed = Threat.parse(named) if named else None
+    provable = parsed if model.has_proofs else None
+    require(provable or not curve, "only an atlas model has proved radii to plot")
+    data = read(data, like=model)
+    require(len(data), "there are no images to evaluate")
+
+    scores, certified, radii = [], [], []
+    with torch.no_grad():
+        for x in track(data.images.split(_BATCH_SIZE), "evaluate", show=progress):
+            scores.append(model(x).cpu())
+            if provable:
+                certified.append(model.certify(x, provable).cpu())
+            if provable and curve:
+                radii.append(model.radius(x, provable.norm).cpu())
+    all_scores = torch.cat(scores)
+    predictions = all_scores.argmax(1)
+    is_right, count = predictions == data.labels, len(model.classes)
+    pairs = data.labels * count + predictions
+    return Evaluation(
+        images=len(data),
+        accuracy=_share(is_right),
+        threat=str(parsed) if parsed else None,
+        certified_accuracy=_share(is_right & torch.cat(certified)) if provable else None,
+        unfamiliar=_share(model.is_unfamiliar(data.images.cpu(), all_scores)),
+        classes=list(model.classes),
+        confusion=pairs.bincount(minlength=count * count).view(count, count),
+        scores=all_scores,
+        predictions=predictions,
+        curve=_curve(torch.cat(radii).where(is_right, -1)) if radii else None,
+    )
+
+
+def _share(flags: Tensor) -> float:
+    return int(flags.sum()) / len(flags)
+
+
+def _curve(radii: Tensor) -> list[tuple[float, float]]:
+    steps = torch.linspace(0, 1.02 * max(float(radii.max()), 1e-3), _CURVE_POINTS).tolist()
+    return [(radius, _share(radii > radius)) for radius in steps]

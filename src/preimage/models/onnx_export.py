@@ -1,0 +1,81 @@
+"""`export`: an atlas model as one ONNX file."""
+
+import json
+import logging
+import warnings
+from contextlib import ExitStack
+from dataclasses import asdict
+
+import torch
+from torch import Tensor, nn
+
+import preimage
+from preimage.atlas.model import AtlasClassifier
+from preimage.errors import Error, needing
+from preimage.inversion.classifier import InversionClassifier
+from preimage.models.loader import as_model
+from preimage.runtime.files import PathLike, writing
+
+FORMAT_VERSION = 1
+_OPSET = 18
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: AtlasClassifier) -> None:
+        super().__init__()
+        # As plain functions, they leave the file with only the weights that they use.
+        self.query, self.losses, self.is_unfamiliar = model.query, model.losses, model.is_unfamiliar
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        scores = -self.losses(self.query(images))
+        return scores, scores.argmax(1), self.is_unfamiliar(images, scores)
+
+
+def export(model: InversionClassifier | PathLike, path: PathLike) -> None:
+    """Write `model` as ONNX: `images [N, C, H, W]` to `scores`, `label` and `unfamiliar`.
+
+    The metadata holds `classes`, `preparation` and `unfamiliar_above`, each as JSON.
+    """
+    source = as_model(model)
+    if not isinstance(source, AtlasClassifier):
+        raise Error("only an atlas model can be exported: a GAN model needs its iterative solver")
+    with needing("onnx"):
+        import onnx
+        import onnxscript  # noqa: F401
+    tensors = {name: weight.float().cpu() for name, weight in source.state_dict().items()}
+    atlas = AtlasClassifier(tensors, source.curve, source.classes, source.preparation)
+    atlas.unfamiliar_above = source.unfamiliar_above
+    example = torch.zeros(2, *atlas.input_shape)
+    atlas(example)  # What the charts cache must be computed now, to be stored as constants.
+
+    with ExitStack() as quiet:
+        quiet.enter_context(warnings.catch_warnings(action="ignore"))
+        for log in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            quiet.callback(log.setLevel, log.level)
+            log.setLevel(logging.ERROR)
+        program = torch.onnx.export(
+            _Graph(atlas).eval(),
+            (example,),
+            input_names=["images"],
+            output_names=["scores", "label", "unfamiliar"],
+            dynamic_shapes=[{0: torch.export.Dim("batch")}],
+            opset_version=_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    graph = program.model_proto
+    # The exporter notes the Python source of each node, with this machine's paths.
+    for part in (graph.graph, *graph.graph.node, *graph.graph.input, *graph.graph.output):
+        del part.metadata_props[:]
+    del graph.graph.value_info[:]
+    graph.producer_name, graph.producer_version = "preimage", preimage.__version__
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "classes": atlas.classes,
+        "preparation": asdict(atlas.preparation),
+        "unfamiliar_above": atlas.unfamiliar_above,
+    }
+    onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in metadata.items()})
+    with writing(path) as file:
+        file.write(graph.SerializeToString())

@@ -1,0 +1,84 @@
+"""The model file: one safetensors file whose metadata describes the model."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from preimage.errors import Error, NewerFormat, first_line, require
+from preimage.runtime.files import PathLike, writing
+
+FORMAT_VERSION = 1
+
+
+def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
+    return hashlib.sha256(description.encode() + safetensors.torch.save(tensors)).hexdigest()
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """Float32 is stored as float16 where that loses nothing."""
+    tensor = tensor.detach().cpu().contiguous()
+    fits = tensor.dtype == torch.float32 and (tensor.half() == tensor).all()
+    return tensor.half() if fits else tensor.clone()
+
+
+def write_model(path: PathLike, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    tensors = {name: _compact(tensor) for name, tensor in tensors.items()}
+    text = json.dumps(description)
+    metadata = {
+        "format": "preimage",
+        "format_version": str(FORMAT_VERSION),
+        "model": text,
+        "sha256": _checksum(text, tensors),
+    }
+    with writing(path) as file:
+        file.write(safetensors.torch.save(tensors, metadata))
+
+
+def read_model(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The description and the tensors of a model file, with float16 back in float32."""
+    require(not path.is_dir(), f"{path} is a folder, not a model file")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            require(
+                metadata.get("format") == "preimage",
+                f"{path} is a safetensors file, but not a preimage model",
+            )
+            if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+                raise NewerFormat(
+                    f"{path} has format version {version!r}, "
+                    f"and this preimage reads version {FORMAT_VERSION}: upgrade preimage"
+                )
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError) as error:
+        raise Error(
+            f"cannot load {path}: {diagnose(path) or 'it is cut short or damaged'}"
+        ) from error
+    require(
+        metadata.get("sha256") == _checksum(metadata.get("model", ""), tensors),
+        f"cannot load {path}: it is damaged, and fails its checksum",
+    )
+    restored = {n: t.float() if t.dtype == torch.half else t.clone() for n, t in tensors.items()}
+    return json.loads(metadata["model"]), restored
+
+
+def diagnose(path: Path) -> str | None:
+    """What a file of weights holds instead, if it is one of the usual mishaps."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(200)
+    except OSError as error:
+        return first_line(error)
+    if not start:
+        return "it is empty"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, not the weights: run `git lfs pull`"
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
+        return "it is an HTML page, probably from a download that failed"
+    return None
