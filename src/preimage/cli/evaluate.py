@@ -9,7 +9,6 @@ import typer
 import preimage
 from preimage.cli import options
 from preimage.cli.output import percent, print_table
-from preimage.runtime.files import check_writable
 
 if TYPE_CHECKING:
     from preimage.models.evaluation import Evaluation
@@ -37,7 +36,9 @@ def evaluate(
 ) -> None:
     """Measure accuracy, confusion and proved accuracy. Runs no attack."""
     if plot:
-        check_writable(plot, inputs=[model, data])
+        from preimage.reports.figures import check_figure
+
+        check_figure(plot, inputs=[model, data])
     loaded = preimage.load(
         model, device=device, solver=solver, steps=steps, starts=starts, beta=beta
     )

@@ -8,7 +8,6 @@ import typer
 import preimage
 from preimage.cli import options
 from preimage.cli.output import plain, print_table
-from preimage.runtime.files import check_writable
 
 
 def explain(
@@ -24,7 +23,9 @@ def explain(
     device: options.Device = "auto",
 ) -> None:
     """Draw each class's closest image over the query, with its loss."""
-    check_writable(output, inputs=[image, model])
+    from preimage.reports.figures import check_figure
+
+    check_figure(output, inputs=[image, model])
     loaded = preimage.load(
         model, device=device, solver=solver, steps=steps, starts=starts, beta=beta
     )

@@ -8,7 +8,6 @@ from typer import Option
 import preimage
 from preimage.cli import options
 from preimage.cli.output import plain
-from preimage.runtime.files import check_writable
 
 
 def export(
@@ -16,6 +15,5 @@ def export(
     output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
 ) -> None:
     """Write an atlas model as ONNX, with its classes, threshold and preparation."""
-    check_writable(output, inputs=[model])
     preimage.export(model, output)
     print(plain(f"Wrote {output}"))

@@ -1,6 +1,5 @@
 """`preimage train`."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,8 +7,10 @@ from typer import Option
 
 import preimage
 from preimage.cli import options
+from preimage.cli.destination import prepare_destination
 from preimage.cli.output import percent, plain
-from preimage.runtime.files import check_writable
+from preimage.runtime.file_kinds import is_model, remove_checkpoints
+from preimage.runtime.files import check_replaceable, is_inside
 
 Count = int | None
 Number = float | None
@@ -43,11 +44,15 @@ def train(
     device: options.Device = "auto",
 ) -> None:
     """Train a classifier. Run again, a stopped training goes on from its checkpoint."""
-    check_writable(output, inputs=[data])
+    from preimage.reports.pictures import is_sheet
+
+    checkpoints = prepare_destination(output, data, is_model)
+    sheet = output.with_name(f"{output.stem}.samples.png")
+    if has_sheet := not is_inside(sheet, data):
+        check_replaceable(sheet, is_sheet)
     images = preimage.read(
         data, split, size=options.parse_size(size), digits=digits, limit=limit, seed=seed
     )
-    checkpoints = output.with_name(f"{output.name}.checkpoints")
     model = preimage.train(
         images,
         threat,
@@ -68,18 +73,13 @@ def train(
         width=width,
     )
     model.save(output)
-    _remove(checkpoints)
-    sheet = output.with_name(f"{output.stem}.samples.png")
-    preimage.save_samples(model, sheet)
-    print(plain(f"Wrote {output}, and a sheet of its samples to {sheet}"))
+    remove_checkpoints(checkpoints)
+    if has_sheet:
+        preimage.save_samples(model, sheet)
+        print(plain(f"Wrote {output}, and a sheet of its samples to {sheet}"))
+    else:
+        print(plain(f"Wrote {output}, but no sheet of samples, which would lie among the data"))
     _print_held_out(model.record["held_out"])
-
-
-def _remove(checkpoints: Path) -> None:
-    with suppress(OSError):
-        for path in [*checkpoints.glob("*-????????.pt"), *checkpoints.glob(".*.part")]:
-            path.unlink()
-        checkpoints.rmdir()
 
 
 def _print_held_out(figures: dict[str, Any] | None) -> None:

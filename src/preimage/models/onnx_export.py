@@ -14,7 +14,8 @@ from preimage.atlas.model import AtlasClassifier
 from preimage.errors import Error, needing
 from preimage.inversion.classifier import InversionClassifier
 from preimage.models.loader import as_model
-from preimage.runtime.files import PathLike, writing
+from preimage.runtime.file_kinds import is_onnx_export
+from preimage.runtime.files import PathLike, check_writable, writing
 
 FORMAT_VERSION = 1
 _OPSET = 18
@@ -35,6 +36,13 @@ def export(model: InversionClassifier | PathLike, path: PathLike) -> None:
     """Write `model` as ONNX: `images [N, C, H, W]` to `scores`, `label` and `unfamiliar`.
 
     The metadata holds `classes`, `preparation` and `unfamiliar_above`, each as JSON.
+
+    Args:
+        model: An atlas model, its file, or a bundled name.
+        path: The file to write. It replaces only an earlier export.
+
+    Raises:
+        Error: The model is no atlas, or `path` holds another file or cannot be written.
     """
     source = as_model(model)
     if not isinstance(source, AtlasClassifier):
@@ -42,6 +50,7 @@ def export(model: InversionClassifier | PathLike, path: PathLike) -> None:
     with needing("onnx"):
         import onnx
         import onnxscript  # noqa: F401
+    check_writable(path, [model], is_onnx_export)
     tensors = {name: weight.float().cpu() for name, weight in source.state_dict().items()}
     atlas = AtlasClassifier(tensors, source.curve, source.classes, source.preparation)
     atlas.unfamiliar_above = source.unfamiliar_above
@@ -77,5 +86,5 @@ def export(model: InversionClassifier | PathLike, path: PathLike) -> None:
         "unfamiliar_above": atlas.unfamiliar_above,
     }
     onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in metadata.items()})
-    with writing(path) as file:
+    with writing(path, is_onnx_export) as file:
         file.write(graph.SerializeToString())

@@ -14,11 +14,11 @@ from preimage.paper import claims, columns, results
 from preimage.paper.cells import Cell
 from preimage.paper.experiment import Experiment
 from preimage.paper.figures import PLOTS, Measured
-from preimage.paper.markdown import write_up
+from preimage.paper.markdown import OPENING, write_up
 from preimage.paper.scale import Scale
 from preimage.paper.tables import FASHION, MNIST, TABLES
-from preimage.reports.figures import save_figure
-from preimage.runtime.files import PathLike, check_writable
+from preimage.reports.figures import check_figure, save_figure
+from preimage.runtime.files import PathLike
 from preimage.runtime.kernels import parse_device
 from preimage.shards.result_store import ResultStore
 from preimage.shards.runner import Runner, Where
@@ -44,7 +44,10 @@ def reproduce(
     folder, chosen = Path(folder), list(dict.fromkeys(map(_target, targets)))
     if not where.scheduler:
         parse_device(device)
-    check_writable(folder / "reproduction.md")
+    results.check(folder / "reproduction", OPENING)
+    plots = {name: folder / f"{name}.png" for name in chosen or TARGETS if name in PLOTS}
+    for path in plots.values():
+        check_figure(path)
     sets = {name: read(name, "test") for name in (MNIST, FASHION)}
     wanted = [
         cell for name in chosen or TARGETS for cell in _cells_of(name) if scale.includes(cell)
@@ -54,15 +57,13 @@ def reproduce(
     ) as runner:
         measured = _measure(runner, list(dict.fromkeys(wanted)), scale)
 
-    for name in set(chosen or TARGETS) & set(PLOTS):
-        save_figure(
-            PLOTS[name].draw(Experiment(sets, seed, "cpu"), measured), folder / f"{name}.png"
-        )
+    for name, path in plots.items():
+        save_figure(PLOTS[name].draw(Experiment(sets, seed, "cpu"), measured), path)
     verdicts = claims.verdicts(measured)
     page = write_up(chosen or TARGETS, measured, verdicts, _command(chosen, scale, seed))
     rows = [{**asdict(cell), **values} for cell, values in measured.items()]
     summary = {"scale": asdict(scale), "seed": seed, "claims": verdicts, "cells": rows}
-    results.save(folder / "reproduction", page, summary)
+    results.save(folder / "reproduction", OPENING, page, summary)
     return page
 
 

@@ -37,6 +37,7 @@ Alirezaei and Tasdizen. This page was written by `{command}`.
   paper does not say which adversarial training its white-box tables use; its figures stand in the
   FGSM column.
 """
+OPENING = _INTRODUCTION.partition(" by")[0]
 _CLAIMS = """## Which claims hold
 
 A claim holds or fails only if the 95% interval of each difference says so. Otherwise it is

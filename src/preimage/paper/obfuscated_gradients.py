@@ -18,7 +18,7 @@ from preimage.data.reader import read
 from preimage.paper import results
 from preimage.paper.chosen_attacks import chosen_attack
 from preimage.paper.markdown import markdown_table, with_interval
-from preimage.runtime.files import PathLike, check_writable
+from preimage.runtime.files import PathLike
 from preimage.runtime.kernels import parse_device
 from preimage.shards.result_store import Result, ResultStore
 from preimage.shards.runner import Runner, Where
@@ -32,6 +32,7 @@ STOCHASTIC = ("crop", "total-variation", "quilting", "sap", "resize-pad")
 _SLOW = ("defense-gan", "ae-gan", "pixel-defend")
 _SLOW_IMAGES = 100
 _BATCH_SIZE = 250
+_OPENING = "Accuracy in percent at `"
 
 
 def reproduce(
@@ -52,7 +53,7 @@ def reproduce(
     defence at L∞ 0.3; colour images get the shattered and stochastic ones at L∞ 8/255.
     """
     folder = Path(folder)
-    check_writable(folder / "obfuscated-gradients.md")
+    results.check(folder / "obfuscated-gradients", _OPENING, [data])
     images = read(data, "test", limit=limit, seed=seed)
     is_grey = images.images.shape[1] == 1
     within = Threat.parse(threat or ("linf:0.3" if is_grey else "linf:8/255"))
@@ -76,7 +77,9 @@ def reproduce(
 
     rows = [finished[key].values for key in tasks]
     table = _markdown(rows, within)
-    results.save(folder / "obfuscated-gradients", table, {"threat": str(within), "rows": rows})
+    results.save(
+        folder / "obfuscated-gradients", _OPENING, table, {"threat": str(within), "rows": rows}
+    )
     return table
 
 
@@ -136,5 +139,5 @@ def _markdown(rows: list[dict[str, Any]], threat: Threat) -> str:
         figures = [clean, plain, f"{chosen}, {row['chosen_attack']}", audited]
         signs = ["yes" if row["masked"] else "no", ", ".join(map(str, row["checks"])) or "none"]
         lines.append([f"`{row['defence']}`", row["images"], *figures, *signs])
-    caption = f"Accuracy in percent at `{threat}`, with 95% intervals. Attacks give upper bounds."
+    caption = f"{_OPENING}{threat}`, with 95% intervals. Attacks give upper bounds."
     return f"{caption}\n\n{markdown_table([*header, 'Checks fired'], lines)}"
