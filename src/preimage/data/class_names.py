@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -47,25 +48,59 @@ def index_labels(labels: object, source: object) -> tuple[NDArray[np.int64], tup
     return np.array([position[name] for name in names], dtype=np.int64)[index], classes
 
 
+def distinct_names(names: Sequence[object]) -> tuple[str, ...]:
+    """The names, with its number after each one that is repeated: `crane (134)`."""
+    plain = [class_name(name) for name in names]
+    counts = Counter(plain)
+    return tuple(f"{name} ({i})" if counts[name] > 1 else name for i, name in enumerate(plain))
+
+
 def match_classes(found: Sequence[str], wanted: Sequence[str]) -> list[int]:
-    """The place of each `found` name among the model's classes."""
-    exact = {name: place for place, name in enumerate(wanted)}
-    # No folder can be named `T-shirt/top`, so case and separators may differ.
-    loose = {_loosely(name): place for place, name in enumerate(wanted)}
-    if len(loose) < len(wanted):
-        loose = {}
+    """Find a data set's classes among a model's.
+
+    Args:
+        found: Each is a class's name, one of its comma-separated synonyms, or its number. Numbers
+            count from 0, and only if no class of the model is itself named by a number.
+        wanted: The model's classes, in which a name may be repeated.
+
+    Returns:
+        The place of each `found` name in `wanted`.
+
+    Raises:
+        Error: A name fits no class, or several.
+    """
+    whole, synonyms, loose = (defaultdict[str, set[int]](set) for _ in range(3))
     has_numbers = any(name.isdecimal() for name in wanted)
-    numbered = {} if has_numbers else {str(place): place for place in range(len(wanted))}
-    if all(name in numbered for name in found):
-        return [numbered[name] for name in found]
-    places = [exact.get(name, loose.get(_loosely(name), -1)) for name in found]
-    if missing := [name for name, place in zip(found, places, strict=True) if place < 0]:
+    for place, names in enumerate(
+        zip(map(class_name, wanted), distinct_names(wanted), strict=True)
+    ):
+        for name in names if has_numbers else (*names, str(place)):
+            whole[name].add(place)
+            loose[_loosely(name)].add(place)
+        for name in filter(None, map(str.strip, names[0].split(","))):
+            # A number after a comma, as in `1,000`, is no synonym.
+            if not name.isdecimal():
+                synonyms[name].add(place)
+                loose[_loosely(name)].add(place)
+    places = [whole[name] or synonyms[name] or loose[_loosely(name)] for name in found]
+    if missing := [name for name, fits in zip(found, places, strict=True) if not fits]:
         raise Error(f"the model has no class {_some(missing)}; its classes are {_some(wanted)}")
-    return places
+    for name, fits in zip(found, places, strict=True):
+        if len(fits) > 1:
+            which = " and ".join(f"{place} ({wanted[place]!r})" for place in sorted(fits)[:5])
+            example = distinct_names(wanted)[min(fits)] if has_numbers else str(min(fits))
+            raise Error(
+                f"the class {name!r} is ambiguous: it fits the model's classes {which}; "
+                f"name it so that it fits one, such as {example!r}"
+            )
+    return [min(fits) for fits in places]
 
 
 def _loosely(name: str) -> str:
-    return re.sub(r"(?<=\w)[-_/\\: ]+", " ", name.casefold())
+    """No folder can be named `T-shirt/top`, so case, separators and leading zeros may differ."""
+    if name.isdecimal():
+        return name.lstrip("0") or "0"
+    return re.sub(r"(?<=\w)[-_/\\:, ]+", " ", name.casefold())
 
 
 def _some(names: Sequence[str]) -> str:

@@ -19,12 +19,18 @@ class Data:
     """int64 `[N]`, indices into `classes`."""
     classes: tuple[str, ...]
     preparation: Preparation
+    names: tuple[str, ...] | None = field(default=None, repr=False)
+    """The file of each image, if the images came from image files."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, indices: Tensor) -> "Data":
-        return replace(self, images=self.images[indices], labels=self.labels[indices])
+        """The images at `indices`, which are positions or a mask."""
+        names = self.names and tuple(
+            self.names[i] for i in torch.arange(len(self))[indices].tolist()
+        )
+        return replace(self, images=self.images[indices], labels=self.labels[indices], names=names)
 
     def sample(self, count: int | None, seed: int = 0) -> "Data":
         """`count` images, each class in proportion. The images keep their order."""

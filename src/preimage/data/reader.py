@@ -159,7 +159,7 @@ def _read_folder(folder: Path, request: _Request) -> Data:
         if isinstance(levels, Error):
             raise levels
         images[row] = levels
-    return Data(torch.from_numpy(images).div_(255), labels, classes, preparation)
+    return Data(torch.from_numpy(images).div_(255), labels, classes, preparation, tuple(paths))
 
 
 def _read_memory(source: Any, request: _Request) -> Data:

@@ -42,10 +42,17 @@ def check_images(images: object, shape: tuple[int, ...] | None = None) -> Tensor
 
 
 def check_labels(labels: object, count: int) -> Tensor:
-    """`labels` as class indices, int64 `[count]`."""
+    """Class indices, int64 `[count]`, from those, from a column of them or from one-hot rows."""
     y = as_tensor(labels, "labels").detach()
     if y.dim() == 2 and y.shape[1] == 1:
         y = y[:, 0]
+    elif y.dim() == 2 and len(y) == count:
+        require(
+            bool(((y == 0) | (y == 1)).all() and ((y == 1).sum(1) == 1).all()),
+            f"the labels have the shape {list(y.shape)} but are not one-hot: "
+            "give one class an image",
+        )
+        y = (y == 1).nonzero()[:, 1]
     require(
         y.shape == (count,), f"expected one label for each of {count} images, not {list(y.shape)}"
     )

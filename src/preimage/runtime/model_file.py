@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
@@ -13,7 +13,14 @@ from torch import Tensor
 from preimage.errors import Error, NewerFormat, first_line, require
 from preimage.runtime.files import PathLike, writing
 
-FORMAT_VERSION = 1
+
+class FileFormat(NamedTuple):
+    name: str
+    version: int
+    """The version that is written. It and all earlier ones are read."""
+
+
+MODEL_FORMAT = FileFormat("preimage", 1)
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
@@ -27,12 +34,28 @@ def _compact(tensor: Tensor) -> Tensor:
     return tensor.half() if fits else tensor.clone()
 
 
-def write_model(path: PathLike, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+def write_model(
+    path: PathLike,
+    description: dict[str, Any],
+    tensors: dict[str, Tensor],
+    file_format: FileFormat = MODEL_FORMAT,
+) -> None:
+    """Write one safetensors file with a checksum, whole or not at all.
+
+    Args:
+        path: The file to write.
+        description: Anything that JSON can hold.
+        tensors: The tensors, by name.
+        file_format: The name and version to record.
+
+    Raises:
+        Error: The file cannot be written.
+    """
     tensors = {name: _compact(tensor) for name, tensor in tensors.items()}
     text = json.dumps(description)
     metadata = {
-        "format": "preimage",
-        "format_version": str(FORMAT_VERSION),
+        "format": file_format.name,
+        "format_version": str(file_format.version),
         "model": text,
         "sha256": _checksum(text, tensors),
     }
@@ -40,20 +63,35 @@ def write_model(path: PathLike, description: dict[str, Any], tensors: dict[str, 
         file.write(safetensors.torch.save(tensors, metadata))
 
 
-def read_model(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The description and the tensors of a model file, with float16 back in float32."""
+def read_model(
+    path: Path, file_format: FileFormat = MODEL_FORMAT
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Read what `write_model` wrote.
+
+    Args:
+        path: The file.
+        file_format: The name that the file must have, and the latest version that it may have.
+
+    Returns:
+        The description and the tensors, with float16 back in float32.
+
+    Raises:
+        NewerFormat: The file has a later version.
+        Error: The file is damaged, or has another format.
+    """
     require(not path.is_dir(), f"{path} is a folder, not a model file")
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             require(
-                metadata.get("format") == "preimage",
-                f"{path} is a safetensors file, but not a preimage model",
+                metadata.get("format") == file_format.name,
+                f"{path} is a safetensors file, but not a {file_format.name} model",
             )
-            if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+            version = metadata.get("format_version")
+            if version not in [str(known + 1) for known in range(file_format.version)]:
                 raise NewerFormat(
                     f"{path} has format version {version!r}, "
-                    f"and this preimage reads version {FORMAT_VERSION}: upgrade preimage"
+                    f"and this preimage reads up to {file_format.version}: upgrade preimage"
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, safetensors.SafetensorError) as error:
