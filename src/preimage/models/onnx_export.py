@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import preimage
 from preimage.atlas.model import AtlasClassifier
-from preimage.errors import Error, needing
+from preimage.errors import Error, needing, require
 from preimage.inversion.classifier import InversionClassifier
 from preimage.models.loader import as_model
 from preimage.runtime.file_kinds import is_onnx_export
@@ -19,6 +19,8 @@ from preimage.runtime.files import PathLike, check_writable, writing
 
 FORMAT_VERSION = 1
 _OPSET = 18
+# Without a limit, PyTorch 2.6 cannot trace a free batch size, and silently fixes it instead.
+_LARGEST_BATCH = 2**31 - 1
 
 
 class _Graph(nn.Module):
@@ -67,13 +69,17 @@ def export(model: InversionClassifier | PathLike, path: PathLike) -> None:
             (example,),
             input_names=["images"],
             output_names=["scores", "label", "unfamiliar"],
-            dynamic_shapes=[{0: torch.export.Dim("batch")}],
+            dynamic_shapes=[{0: torch.export.Dim("batch", max=_LARGEST_BATCH)}],
             opset_version=_OPSET,
             dynamo=True,
             verbose=False,
         )
     assert program is not None
     graph = program.model_proto
+    require(
+        graph.graph.input[0].type.tensor_type.shape.dim[0].dim_param,
+        f"PyTorch {torch.__version__} fixed the batch size of the export: upgrade torch",
+    )
     # The exporter notes the Python source of each node, with this machine's paths.
     for part in (graph.graph, *graph.graph.node, *graph.graph.input, *graph.graph.output):
         del part.metadata_props[:]
