@@ -1,6 +1,7 @@
 """Exact inversion, and the proofs against brute force."""
 
 import itertools
+import threading
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ import preimage
 from preimage.atlas.charts import orthonormal
 from preimage.atlas.encoders.tone_curve import ToneCurve
 from preimage.atlas.pair_margins import PairMargins
-from preimage.atlas.proofs.prover import rounding_margin
 from preimage.atlas.shortlist import Shortlist
 from preimage.data.pictures.preparation import Preparation
+from preimage.runtime import kernels
 
 
 def atlas_of(centres, directions, classes, basis=None, curve=(0, 1)):
@@ -147,7 +148,7 @@ def test_the_margin_is_far_above_the_real_rounding(name, digits):
     model, x = preimage.load(name), torch.cat([digits.images, torch.rand(100, 1, 28, 28).round()])
     error = (model(x) - preimage.load(name).double()(x)).abs().amax(1)
     distances = (model.query(x).flatten(1) - model.charts.mean).norm(dim=1)
-    assert (10 * error < rounding_margin(model.charts, distances)).all()
+    assert (10 * error < model.charts.rounding_margin(distances)).all()
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -185,6 +186,45 @@ def test_certify_and_radius_agree(name, norm, digits):
         assert not model.certify(image, f"{norm}:{1.1 * radius + 0.01}").item()
 
 
+def test_small_atlases_charge_each_sum_its_worst_case():
+    for pixels, roundings in [(100, 100 + 100 + 8), (900, 30 + 30 + 8)]:
+        charts = atlas_of(torch.eye(2, pixels), torch.zeros(2, 0, pixels), 2).charts
+        margin = charts.rounding_margin(torch.tensor([2.0])).item()
+        assert margin == pytest.approx(2 * roundings * 2**-24 * (3**2 + 1))
+
+
+def test_the_linf_radius_pays_for_rounding_in_the_box_that_it_proves():
+    """The margin falls so slowly that the allowance for rounding decides the radius."""
+    centres = torch.zeros(2, 400)
+    centres[:, 0] = torch.tensor([0.002, -0.002])
+    model, x = atlas_of(centres, torch.zeros(2, 0, 400), 2), torch.full((1, 1, 1, 400), 0.5)
+    x[..., 0] = 1
+    radius = model.radius(x, "linf")
+    reach = 399**0.5 * radius
+    assert radius > 0.2
+    assert 0.008 * (0.5 - radius) > model.charts.rounding_margin(reach)
+
+
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+def test_an_image_just_outside_the_range_gets_no_proof_of_another_label(norm):
+    model = atlas_of(torch.tensor([[0.0], [1.001]]), torch.zeros(2, 0, 1), 2)
+    x = torch.tensor([1, 1.0003, 1.0009]).view(3, 1, 1, 1)
+    assert model.predict(x).tolist() == [0, 0, 1]
+    assert model.certify(x, f"{norm}:0.01").tolist() == [True, True, False]
+    assert (model.radius(x, norm) > 0).tolist() == [True, True, False]
+
+
+def test_half_precision_images_are_proved_as_they_are(mnist, digits):
+    x = digits.images[:8].half()
+    assert torch.equal(mnist.radius(x), mnist.radius(x.float()))
+
+
+def test_weights_that_are_not_finite_prove_nothing():
+    model = atlas_of(torch.tensor([[0.0], [torch.nan]]), torch.zeros(2, 0, 1), 2)
+    with pytest.raises(preimage.Error, match="NaN"):
+        model.certify(torch.zeros(1, 1, 1, 1), "l2:1")
+
+
 def test_the_callers_low_precision_does_not_reach_a_proof(mnist, digits):
     x = digits.images[:64]
     expected = mnist(x), mnist.radius(x)
@@ -195,6 +235,36 @@ def test_the_callers_low_precision_does_not_reach_a_proof(mnist, digits):
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.mkldnn, "matmul"), reason="needs PyTorch 2.9")
+def test_an_inherited_shortcut_stays_off_until_the_last_thread_is_done():
+    switches = torch.backends.mkldnn.matmul, torch.backends.cuda.matmul
+    for switch in switches:
+        switch.fp32_precision = "none"
+    entered, left, seen = threading.Event(), threading.Event(), []
+
+    def outlast():
+        with kernels.full_precision(torch.device("cpu")):
+            entered.set()
+            left.wait()
+            seen.extend(switch.fp32_precision for switch in switches)
+
+    with torch.backends.flags(fp32_precision="tf32"):
+        with kernels.full_precision(torch.device("cpu")):
+            (thread := threading.Thread(target=outlast)).start()
+            entered.wait()
+        left.set()
+        thread.join()
+        assert seen == ["ieee", "ieee"]
+        assert [switch.fp32_precision for switch in switches] == ["tf32", "tf32"]
+    assert [switch.fp32_precision for switch in switches] == ["none", "none"]
+
+
+def test_a_product_that_drops_bits_is_noticed():
+    cpu = torch.device("cpu")
+    assert kernels.is_exact(cpu)
+    assert not kernels.is_exact(cpu, lambda x, weight, _: x.half().float() @ weight.T)
 
 
 def test_half_precision_proves_nothing(digits):

@@ -7,10 +7,10 @@ import safetensors.torch
 import torch
 
 import preimage
-from preimage import fitting, kernels
 from preimage.gan.settings import PRESETS
 from preimage.gan.wgan import gradient_penalty
 from preimage.models.catalogue import BUNDLED
+from preimage.runtime import kernels, training_loop
 
 TINY = {
     "atlas": {"charts": 2, "rank": 2, "dimensions": 12, "epochs": 12},
@@ -54,7 +54,7 @@ def test_a_stopped_training_resumes_to_the_same_weights(kind, stop_at, tmp_path,
         real_step(optimizer)
 
     monkeypatch.setattr(torch.optim.Adam, "step", step)
-    monkeypatch.setattr(fitting, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(training_loop, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
     limit = None
     unbroken, total = preimage.train(data, **settings), len(calls)
     calls, limit = [], stop_at

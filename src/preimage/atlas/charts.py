@@ -3,15 +3,18 @@
 Sizes: n pixels, D basis vectors, G charts in all (class by class), rank r.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from preimage.runtime.kernels import linear
+from preimage.runtime.kernels import eigh, linear
 
 MAX_SIGMA = 0.995
+UNIT_ROUNDOFF = 2.0**-24
+# Up to this many terms in all, each sum's worst case costs under 0.1 points of proved accuracy.
+_WORST_CASE_TERMS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,19 +101,42 @@ class Charts:
         projected = self.project(points)
         return projected[:, -1] - projected[:, :-1].square_().sum(1)
 
+    @cached_property
+    def _longest_centre(self) -> float:
+        return float(self.centres.norm(dim=1).max())
+
+    def rounding_margin(self, reach: Tensor) -> Tensor:
+        """`[N]`: a margin in Δ that covers the float32 rounding of the forward pass and of a proof,
+        anywhere within the L2 distance `reach [N]` of the mean image.
+        """
+        lengths = len(self.mean), self.centres.shape[1], self.rank
+        growth = 1 if sum(lengths) <= _WORST_CASE_TERMS else 0.5
+        roundings = sum(length**growth for length in lengths) + 8
+        return 2 * roundings * UNIT_ROUNDOFF * ((reach + self._longest_centre).square() + 1)
+
+    @cached_property
+    def with_float64(self) -> "Charts":
+        """These charts on a device that has float64, which proofs need. Apple's GPUs have none."""
+        if not self.mean.is_mps:
+            return self
+        basis = None if self.basis is None else self.basis.cpu()
+        return Charts(
+            self.classes, self.mean.cpu(), basis, self.centres.cpu(), self.directions.cpu()
+        )
+
     def orthogonalised(self) -> "Charts":
         """The nearest atlas that the proofs hold for: rounding leaves rows only near orthogonal."""
-        dtype = self.centres.dtype
-        basis = None if self.basis is None else orthonormal(self.basis.double()).to(dtype)
-        directions = limit_sigma(self.directions.double())[1].flip(1).to(dtype)
-        return Charts(self.classes, self.mean, basis, self.centres, directions)
+        like = self.centres
+        basis = None if self.basis is None else orthonormal(self.basis.cpu().double()).to(like)
+        directions = limit_sigma(self.directions.cpu().double())[1].flip(1).to(like)
+        return replace(self, basis=basis, directions=directions)
 
 
 def limit_sigma(directions: Tensor) -> tuple[Tensor, Tensor]:
     """A rotation `[G, r, r]` and orthogonal rows `[G, r, D]`, whose product is `directions` with
     each σ cut to `MAX_SIGMA`.
     """
-    variances, turn = torch.linalg.eigh(directions @ directions.mT)
+    variances, turn = eigh(directions @ directions.mT)
     if turn.numel():
         # Each sign is fixed, so that a latent means the same on every machine.
         turn = turn * turn.gather(1, turn.abs().argmax(1, keepdim=True)).sign()

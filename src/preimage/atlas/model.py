@@ -10,14 +10,14 @@ from torch import Tensor
 
 from preimage.atlas.charts import Charts
 from preimage.atlas.encoders.tone_curve import ToneCurve
-from preimage.atlas.proofs.prover import Prover, rounding_margin
+from preimage.atlas.proofs.prover import Prover
 from preimage.atlas.proofs.quick_bounds import combine_rows
 from preimage.atlas.shortlist import Shortlist
 from preimage.data.pictures.preparation import Preparation
 from preimage.errors import require
 from preimage.inversion.classifier import Inversion, InversionClassifier
 from preimage.inversion.objective import PRIOR_WEIGHT
-from preimage.runtime.kernels import full_precision
+from preimage.runtime.kernels import full_precision, is_exact
 from preimage.runtime.seeds import generator_for
 from preimage.threats import Threat
 
@@ -58,6 +58,8 @@ class AtlasClassifier(InversionClassifier):
         if self._charts is None:
             is_precise = self.centres.dtype in (torch.float32, torch.float64)
             require(is_precise, "an atlas runs in float32 or float64, which its proofs cover")
+            is_finite = all(weight.isfinite().all() for weight in self.buffers())
+            require(is_finite, "the atlas has weights that are NaN or infinite")
             with torch.inference_mode(False), torch.no_grad(), full_precision(self.device):
                 parts = self.mean, self.basis, self.centres, self.directions
                 self._charts = Charts(len(self.classes), *parts).orthogonalised()
@@ -115,7 +117,7 @@ class AtlasClassifier(InversionClassifier):
             if self._shortlist is None or self._shortlist[0] is not charts:
                 self._shortlist = charts, Shortlist.suited_to(charts, points[:32])
             if shortlist := self._shortlist[1]:
-                losses = shortlist.class_scores(points, places, rounding_margin(charts, lengths))
+                losses = shortlist.class_scores(points, places, charts.rounding_margin(lengths))
         if losses is None:
             return self._by_chunk(x, lambda part: [self.losses(part)])[0]
         return losses.add_(lengths.square()[:, None])
@@ -169,7 +171,18 @@ class AtlasClassifier(InversionClassifier):
 
     def _prove(self, x: Tensor, norm: str, ask: Callable[[Prover], Tensor]) -> Tensor:
         def prove(part: Tensor) -> list[Tensor]:
-            return [ask(Prover(self.charts, self.curve, norm, part.flatten(1).clamp(0, 1)))]
+            require(
+                is_exact(self.device),
+                "proofs need true float32 products, which the environment has switched off: "
+                "unset NVIDIA_TF32_OVERRIDE and any ONEDNN_ or DNNL_DEFAULT_FPMATH_MODE",
+            )
+            charts, inside = self.charts.with_float64, part.clamp(0, 1)
+            proved = ask(Prover(charts, self.curve, norm, inside.flatten(1).to(charts.mean)))
+            proved = proved.to(part.device)
+            # A proof covers [0, 1], and an image just outside it may have another label.
+            if not torch.equal(inside, part):
+                proved *= self.predict(inside) == self.predict(part)
+            return [proved]
 
         width = max(len(self.charts.centres), math.prod(self.input_shape))
         return self._by_chunk(self._checked(x), prove, max(32, _PROOF_ELEMENTS // width))[0]

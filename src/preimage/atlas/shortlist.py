@@ -19,7 +19,7 @@ class Shortlist:
 
     def __init__(self, charts: Charts, head: int) -> None:
         self.charts, self.head = charts, head
-        directions, like = charts.directions.double(), charts.centres
+        directions, like = charts.directions.cpu().double(), charts.centres
         in_tail = directions[..., head:] @ directions[..., head:].mT
         weight = _TAIL_SHARE * (1 - torch.linalg.eigvalsh(in_tail)[:, -1])
         identity = torch.eye(charts.rank).to(in_tail)

@@ -86,8 +86,8 @@ def evaluate(
                 radii.append(model.radius(x, provable.norm).cpu())
     all_scores = torch.cat(scores)
     predictions = all_scores.argmax(1)
-    is_right, count = predictions == data.labels, len(model.classes)
-    pairs = data.labels * count + predictions
+    labels, count = data.labels.cpu(), len(model.classes)
+    is_right, pairs = predictions == labels, labels * count + predictions
     return Evaluation(
         images=len(data),
         accuracy=_share(is_right),

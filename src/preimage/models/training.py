@@ -50,6 +50,7 @@ def train(
     figures on images that were kept out of training.
     """
     data = read(data)
+    data = replace(data, images=data.images.detach(), labels=data.labels.cpu())
     check_images(data.images)
     require(len(data.classes) >= 2, f"training needs 2 classes or more, not {list(data.classes)}")
     empty = (data.labels.bincount(minlength=len(data.classes)) == 0).nonzero()[:, 0].tolist()

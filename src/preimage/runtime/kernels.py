@@ -2,13 +2,15 @@
 
 import copy
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from preimage.errors import Error
 
@@ -43,28 +45,69 @@ def low_precision(device: torch.device) -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
+class _Shortcuts:
+    """Keeps TF32 and bfloat16 products off. The switches are global, so threads share a count."""
+
+    def __init__(self) -> None:
+        self.lock, self.users, self.undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.users += 1
+            if hasattr(torch.backends.mkldnn, "matmul"):
+                for switch in (torch.backends.mkldnn.matmul, torch.backends.cuda.matmul):
+                    # A switch reads as what it inherits, so "none" is off at every level.
+                    if switch.fp32_precision not in ("ieee", "none"):
+                        self.undo.callback(self._restore, switch, switch.fp32_precision)
+                        switch.fp32_precision = "ieee"
+            # Before PyTorch 2.9 there is one switch for all devices.
+            elif (before := torch.get_float32_matmul_precision()) != "highest":
+                self.undo.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self.undo.close()
+
+    @staticmethod
+    def _restore(switch: Any, precision: str) -> None:
+        # An inherited value must go on following the switch that it came from.
+        switch.fp32_precision = "none"
+        if switch.fp32_precision != precision:
+            switch.fp32_precision = precision
+
+
+_WITHOUT_SHORTCUTS = _Shortcuts()
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """A context without autocast, TF32 or any other shortcut that the caller has switched on."""
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    # Before PyTorch 2.9 there is one switch for all devices.
-    switch = getattr(backend, "matmul", None)
-    has_own_switch = hasattr(switch, "fp32_precision")
-    if has_own_switch:
-        before, exact = switch.fp32_precision, "ieee"  # type: ignore[union-attr]
-        choose: Any = partial(setattr, switch, "fp32_precision")
-    else:
-        before, exact = torch.get_float32_matmul_precision(), "highest"
-        choose = torch.set_float32_matmul_precision
-    if before in (exact, "none") and not torch.is_autocast_enabled(device.type):
+    is_cast = torch.is_autocast_enabled(device.type)
+    with (
+        _WITHOUT_SHORTCUTS,
+        torch.autocast(device.type, enabled=False) if is_cast else nullcontext(),
+    ):
         yield
-        return
-    choose(exact)
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        choose(before)
+
+
+@cache
+def is_exact(device: torch.device, product: Callable[..., Tensor] = functional.linear) -> bool:
+    """Whether a float32 `product` keeps all its bits. Environment variables can override that."""
+    with full_precision(device):
+        values = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device=device)
+        return torch.equal(product(values, torch.eye(256).to(values), None), values)
+
+
+def eigh(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """The rising eigenvalues and the eigenvectors of `gram [..., D, D]`, which may be singular."""
+    # In float32, or on blocks of zeros, LAPACK can underflow and return NaN without an error.
+    precise = gram.cpu().double()
+    ridge = 1e-9 * precise.diagonal(0, -2, -1).sum(-1, keepdim=True) + 1e-30
+    values, vectors = torch.linalg.eigh(precise + ridge[..., None] * torch.eye(gram.shape[-1]))
+    return (values - ridge).clamp(min=0).to(gram), vectors.to(gram)
 
 
 def parse_device(device: str | torch.device) -> torch.device:
@@ -109,9 +152,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         or x.shape[0] < _ONEDNN_MIN_ROWS
         or x.dtype != torch.float32
         or not (x.is_cpu and _has_onednn() and weight.numel())
+        or not is_exact(x.device, _onednn_linear)
         or torch.is_autocast_enabled("cpu")
     ):
-        return torch.nn.functional.linear(x, weight, bias)
+        return functional.linear(x, weight, bias)
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):

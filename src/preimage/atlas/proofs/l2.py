@@ -58,6 +58,9 @@ def _search(
     curvature = charts.curvature[pairs.rival]
     damping = 0.5 * charts.curvature[pairs.own[:, :1]]
     origin = pairs.pixels - charts.mean
+    # The margin for rounding grows with the radius, so a search says beforehand how far it goes.
+    limit = trial if goal is None else torch.minimum(goal, 2 * trial + 0.5)
+    tolerance = charts.rounding_margin(origin.norm(dim=1) + limit)
     projections = pair_margins.at(charts.to_basis(origin + change)[:, None])
     margins = projections.margins
     shares = first_shares(margins)
@@ -73,14 +76,14 @@ def _search(
         gradient = pair_margins.half_gradient(projections, shares)[:, 0]
         # Below this floor the Lagrangian is not convex, and the bound would be false.
         multiplier = torch.maximum((1 / scale - damping)[:, 0], curvature + _CONVEXITY)
-        margin = (shares * margins).sum((1, 2)) - pairs.tolerance
+        margin = (shares * margins).sum((1, 2)) - tolerance
         at_change = margin + multiplier * torch.linalg.vector_norm(change, dim=1).square()
         if own_count > 1 or index + 1 == rounds:
             least = at_change + _largest_fall(change, gradient, low, high, multiplier, curvature)
             proved = torch.maximum(proved, (least / multiplier).clamp(min=0).sqrt())
         if goal is not None:
-            trial = torch.minimum((at_change / multiplier).clamp(min=1e-6).sqrt(), goal)
-    return proved, change, trial
+            trial = torch.minimum((at_change / multiplier).clamp(min=1e-6).sqrt(), limit)
+    return torch.minimum(proved, limit), change, trial
 
 
 def _largest_fall(

@@ -19,7 +19,7 @@ def holds(pairs: Pairs, curve: ToneCurve, radius: Tensor) -> Tensor:
     left = torch.arange(len(pairs), device=radius.device)
     for stage in _STAGES:
         least = _least_margin(pairs, *curve.box(pairs.pixels, radius[left, None]), *stage)
-        proved[left] = least > pairs.tolerance
+        proved[left] = least > 0
         kept = (~proved[left]).nonzero()[:, 0]
         if not len(kept):
             break
@@ -40,9 +40,11 @@ def bisect(pairs: Pairs, curve: ToneCurve, unproved: Tensor) -> Tensor:
 def _least_margin(
     pairs: Pairs, centre: Tensor, widths: Tensor, own_count: int, rounds: int, refinements: int
 ) -> Tensor:
-    """A lower bound `[P]` on Δ over the box with that `centre` and half-`widths`, `[P, n]`."""
+    """A lower bound `[P]` on Δ, less rounding, over the box of `centre` and half-`widths`."""
     charts, pair_margins = pairs.charts, pairs.pair_margins(own_count)
-    origin = charts.coordinates(centre)
+    centred = centre - charts.mean
+    tolerance = charts.rounding_margin(centred.norm(dim=1) + widths.norm(dim=1))
+    origin = charts.to_basis(centred)
     projections = at_centre = pair_margins.at(origin[:, None])
     shares = first_shares(projections.margins)
     gradient = pair_margins.half_gradient(projections, shares)[:, 0]
@@ -57,13 +59,13 @@ def _least_margin(
 
     # The own charts' term is convex, so its tangent at `change` lies below it.
     own_shift = (projections.own - at_centre.own)[..., :-1].square().sum(-1)
-    constant = (shares * (at_centre.margins - own_shift)).sum((1, 2))
+    constant = (shares * (at_centre.margins - own_shift)).sum((1, 2)) - tolerance
     gradient = pair_margins.half_gradient(Projections(at_centre.rival, projections.own), shares)[
         :, 0
     ]
     slopes = gradient.mul_(widths)
     loss = 2 * slopes.abs().sum(1) + charts.curvature[pairs.rival] * widths.square().sum(1)
-    if charts.rank and not (constant - loss > pairs.tolerance).all():
+    if charts.rank and not (constant > loss).all():
         free = widths.topk(max(1, int((widths > 0).sum(1).max())), sorted=False).indices
         columns = (pairs.rival[:, None] * widths.shape[1] + free).flatten()
         bends = charts.pixel_columns.index_select(0, columns).unflatten(0, free.shape).mT

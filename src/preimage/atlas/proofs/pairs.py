@@ -17,14 +17,12 @@ class Pairs:
     """`[P, T]`, its class's best charts."""
     rival: Tensor
     """`[P]`."""
-    tolerance: Tensor
-    """`[P]`, the margin that covers rounding."""
 
     def __len__(self) -> int:
         return len(self.rival)
 
     def __getitem__(self, index: Tensor) -> "Pairs":
-        parts = (self.pixels, self.own, self.rival, self.tolerance)
+        parts = (self.pixels, self.own, self.rival)
         return Pairs(self.charts, *(part.index_select(0, index) for part in parts))
 
     def pair_margins(self, own_count: int) -> PairMargins:

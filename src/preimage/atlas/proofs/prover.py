@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from preimage.atlas.chart_rows import is_wide
-from preimage.atlas.charts import Charts
+from preimage.atlas.charts import UNIT_ROUNDOFF, Charts
 from preimage.atlas.encoders.tone_curve import ToneCurve
 from preimage.atlas.proofs import l2, linf
 from preimage.atlas.proofs.pairs import Pairs
@@ -21,18 +21,6 @@ _FIRST_BOX = 0.2
 _REFINED_RIVALS, _REFINED_IN_A_SEARCH = 32, 256
 _SCREEN_ELEMENTS = 1_000_000
 _PAIR_ELEMENTS = 2_000_000
-_UNIT_ROUNDOFF = 2.0**-24
-
-
-def rounding_margin(charts: Charts, reach: Tensor) -> Tensor:
-    """`[N]`: a margin in Δ that covers the float32 rounding of the forward pass and of the proof,
-    anywhere within the L2 distance `reach [N]` of the mean image.
-    """
-    terms = math.sqrt(len(charts.mean)) + math.sqrt(charts.centres.shape[1]) + charts.rank**0.5 + 8
-    largest_centre = charts.offsets[:, -1].max().sqrt()
-    size = reach + largest_centre
-    margin: Tensor = 2 * terms * _UNIT_ROUNDOFF * (size.square() + 1)
-    return margin
 
 
 @dataclass(frozen=True)
@@ -41,7 +29,6 @@ class _Screened:
     """`[N, T]`, each image's best own charts."""
     safety: Tensor
     """`[N, G]`, against each chart: in L2 the radius that is proved, in L∞ the box's ratio."""
-    tolerance: Tensor
 
 
 class Prover:
@@ -54,7 +41,7 @@ class Prover:
         self.stretch = curve.slope if norm == "l2" else 1.0
         self.largest = math.sqrt(pixels.shape[1]) if norm == "l2" else 1.0
         # Covers the rounding of the radius, of x + δ, and of the curve.
-        self.slack = 4 * _UNIT_ROUNDOFF * self.largest * self.stretch
+        self.slack = 4 * UNIT_ROUNDOFF * self.largest * self.stretch
         self.labels: Tensor | None = None
         """Unless set, those at the threat's centre: a proof shows that the image shares them."""
 
@@ -96,7 +83,7 @@ class Prover:
             centre, widths = self.curve.box(self.pixels, goal[:, None])
             reach = torch.linalg.vector_norm(widths, dim=1)
         reach = reach + torch.linalg.vector_norm(centre - charts.mean, dim=1)
-        points, tolerance = charts.coordinates(centre), rounding_margin(charts, reach)
+        points, tolerance = charts.coordinates(centre), charts.rounding_margin(reach)
         size, own, safety = max(16, _SCREEN_ELEMENTS // charts.offsets.numel()), [], []
         for rows in (slice(start, start + size) for start in range(0, len(points), size)):
             labels = None if self.labels is None else self.labels[rows]
@@ -106,7 +93,7 @@ class Prover:
             safety.append(
                 screen.radii(refined) if widths is None else screen.box_ratios(widths[rows])
             )
-        return _Screened(torch.cat(own), torch.cat(safety), tolerance)
+        return _Screened(torch.cat(own), torch.cat(safety))
 
     def _wave(self, screened: _Screened, is_open: Tensor, goal: Tensor, search: bool) -> Tensor:
         """Lower `goal` to what the open pairs allow."""
@@ -140,5 +127,4 @@ class Prover:
         size = max(16, _PAIR_ELEMENTS // (copied + images_a_pair * self.pixels.shape[1]))
         for start in range(0, len(open_pairs), size):
             images, rivals = open_pairs[start : start + size].unbind(1)
-            own, tolerance = screened.own[images], screened.tolerance[images]
-            yield images, Pairs(self.charts, self.pixels[images], own, rivals, tolerance)
+            yield images, Pairs(self.charts, self.pixels[images], screened.own[images], rivals)

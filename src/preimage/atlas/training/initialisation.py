@@ -7,7 +7,7 @@ from torch import Tensor
 
 from preimage.atlas.charts import Charts
 from preimage.inversion.objective import PRIOR_WEIGHT
-from preimage.runtime.kernels import linear
+from preimage.runtime.kernels import eigh, linear
 
 _PCA_IMAGES = 10_000
 _EXACT_PCA_PIXELS = 1024
@@ -20,13 +20,18 @@ def principal_components(pixels: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """Up to `most` components `[k, n]` of `pixels [N, n]`, and each one's share of the variance."""
     centred = pixels[torch.randperm(len(pixels))[:_PCA_IMAGES]] - pixels.mean(0)
     if pixels.shape[1] <= _EXACT_PCA_PIXELS:
-        variances, vectors = (
-            part.flip(-1) for part in torch.linalg.eigh(linear(centred.T, centred.T))
-        )
+        variances, vectors = (part.flip(-1) for part in eigh(linear(centred.T, centred.T)))
     else:
-        _, singular, vectors = torch.svd_lowrank(centred, min(most + 16, *centred.shape))
-        variances = singular.square()
+        variances, vectors = _leading_axes(centred, min(most + 16, *centred.shape))
     return vectors[:, :most].T.contiguous(), variances[:most] / (centred.square().sum() + 1e-12)
+
+
+def _leading_axes(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The squared singular values `[..., count]` of `points [..., M, D]`, and their axes."""
+    # A trace of noise gives repeated or constant images full rank, which LAPACK's SVD can need.
+    noisy = torch.randn(points.shape).mul_(1e-5).add_(points.cpu())
+    _, singular, vectors = torch.svd_lowrank(noisy, count)
+    return singular.square().to(points), vectors.to(points)
 
 
 def first_charts(
@@ -83,8 +88,7 @@ def _directions(offsets: Tensor, rank: int) -> Tensor:
     charts, count, dimensions = offsets.shape
     directions = 1e-3 * torch.randn(charts, rank, dimensions, device=offsets.device)
     if found := min(rank, count, dimensions):
-        _, singular, vectors = torch.svd_lowrank(offsets, found)
-        variances = singular.square() / count
-        sigma = (variances / (variances + PRIOR_WEIGHT)).sqrt()
+        squares, vectors = _leading_axes(offsets, found)
+        sigma = (squares / (squares + count * PRIOR_WEIGHT)).sqrt()
         directions[:, :found] += sigma[..., None] * vectors.mT
     return directions
