@@ -55,7 +55,7 @@ def save(path, pixels=PIXELS[0], **options):
 
 
 def seen(path):
-    return GREY.levels(decoder.open_image(path))[0]
+    return np.rint(255 * GREY(path)[0, 0])
 
 
 def test_transparency_gives_the_picture_that_a_person_sees(tmp_path):
@@ -249,6 +249,7 @@ def test_damaged_files_give_the_right_result_or_an_error(name, tmp_path):
 
 def test_a_header_that_promises_too_much_is_refused_at_once(tmp_path):
     (path := tmp_path / "train-images-idx3-ubyte").write_bytes(b"\0\0\x08\x03" + b"\x7f" * 12)
+    (tmp_path / "train-labels-idx1-ubyte").write_bytes(idx_bytes(LABELS))
     with pytest.raises(preimage.Error, match="limit"):
         preimage.read(path)
 

@@ -25,6 +25,7 @@ from preimage.targets.model_state import borrowed
 from preimage.zoo import catalogue
 
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
+_ORDER_SAMPLE = 48
 
 
 def load_target(name: str, data: str) -> nn.Module:
@@ -105,6 +106,7 @@ def read_for(
     size: tuple[int, int] | None,
     limit: int | None,
     seed: int,
+    bits: int | None = None,
 ) -> Data:
     """The images as `model` takes them, labelled by the position of their class in its scores."""
     names = _class_names(classes) if classes else [str(n) for n in getattr(model, "classes", ())]
@@ -117,6 +119,8 @@ def read_for(
         like=_Like(names, preparation),
         size=size,
         reduce=False,
+        crop=True,
+        bits=bits,
         limit=limit,
         seed=seed,
     )
@@ -127,6 +131,8 @@ def read_for(
             data = replace(data, images=coloured) if _accepts(probe, coloured[:2]) else data
         like = next((weight for weight in probe.parameters()), data.images)
         count = count_classes(probe, data.images[:2].to(like.dtype), torch.zeros(1))
+        if not names and data.names and _follows_sorted_names(probe, data, count, like.dtype):
+            raise _two_orders(data.classes)
     if names:
         require(
             len(names) == count, f"{len(names)} classes are named, but the model scores {count}"
@@ -139,8 +145,38 @@ def read_for(
         f"the data has {len(data.classes)} classes and the model scores {count}: "
         "name the model's classes, in its order, with --classes",
     )
+    # Labels that were stored as numbers have only one order.
+    is_text = data.names or not all(name.lstrip("-").isdecimal() for name in data.classes)
+    if is_text and sorted(data.classes) != list(data.classes):
+        raise _two_orders(data.classes)
     print(f"Taking the model's classes to be, in order: {list(data.classes)[:20]}", file=sys.stderr)
     return data
+
+
+def _follows_sorted_names(model: nn.Module, data: Data, count: int, dtype: torch.dtype) -> bool:
+    """Whether a model learnt folders 0, 1, 2, ..., 10 in the order 0, 1, 10, 2, ..."""
+    order = sorted(map(str, range(count)))
+    if count <= 10 or not set(data.classes) <= set(order):
+        return False
+    sample = data.sample(_ORDER_SAMPLE)
+    with torch.no_grad():
+        labels = [scores_of(model, x.to(dtype)).argmax(1) for x in sample.images.split(16)]
+    pairs = list(
+        zip(torch.cat(labels).tolist(), (data.classes[i] for i in sample.labels), strict=True)
+    )
+    by_name = sum(order[label] == name != str(label) for label, name in pairs)
+    by_number = sum(order[label] != name == str(label) for label, name in pairs)
+    return by_name > 2 * by_number + 2
+
+
+def _two_orders(classes: tuple[str, ...]) -> Error:
+    def listed(names: list[str]) -> str:
+        return ",".join(names[:12]) + (",..." if len(names) > 12 else "")
+
+    return Error(
+        f"the model's classes may be in natural order ({listed(list(classes))}) or in that of "
+        f"sorted() and ImageFolder ({listed(sorted(classes))}): give its order with --classes"
+    )
 
 
 def _accepts(model: nn.Module, x: torch.Tensor) -> bool:

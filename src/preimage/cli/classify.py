@@ -32,6 +32,7 @@ def classify(
         str | None, typer.Option(help="Of the proved radius: l2 or linf. Default: the model's own.")
     ] = None,
     prove: Annotated[bool, typer.Option(help="Find each image's proved radius.")] = True,
+    bits: options.Bits = None,
     solver: options.Solver = None,
     steps: options.Steps = None,
     starts: options.Starts = None,
@@ -50,7 +51,8 @@ def classify(
     samples = sample_folder("fashion-mnist" if "Sneaker" in loaded.classes else "mnist")
     show = _json_line if as_json else _csv_writer() if as_csv else _table_writer(loaded.classes)
     has_failed = False
-    for prediction in preimage.classify_each(loaded, paths or samples, norm=norm, prove=prove):
+    found = preimage.classify_each(loaded, paths or samples, norm=norm, prove=prove, bits=bits)
+    for prediction in found:
         if prediction.error:
             has_failed = True
             complain(prediction.error)
@@ -90,12 +92,14 @@ def _table_writer(classes: list[str]) -> Callable[["Prediction"], None]:
             norm = prediction.norm
             third = f"proved {preimage.Threat.kind(norm).label}" if norm else "loss"
             print_row(["label", "runner-up", third, "image"], widths)
-        figure = (
-            f"{prediction.loss:.2f}"
-            if prediction.radius is None
-            else rounded_down(prediction.radius)
-        )
-        path = prediction.path + ("  (unfamiliar)" if prediction.unfamiliar else "")
+        notes = ["unfamiliar"] if prediction.unfamiliar else []
+        if prediction.radius is not None:
+            figure = rounded_down(prediction.radius)
+        else:
+            figure = "none" if prediction.norm else f"{prediction.loss:.2f}"
+        if prediction.prepared_radius is not None and not prediction.radius:
+            notes.append(f"prepared image only: {rounded_down(prediction.prepared_radius)}")
+        path = prediction.path + "".join(f"  ({note})" for note in notes)
         print_row([prediction.label, prediction.runner_up, figure, path], widths)
 
     return show

@@ -16,7 +16,7 @@ Data = Annotated[
     str,
     Argument(
         help="mnist, fashion-mnist, a folder with a subfolder for each class, "
-        "or an IDX, .npz or CSV file.",
+        "or an IDX, .npz, .npy or CSV file.",
         show_default=False,
     ),
 ]
@@ -37,6 +37,9 @@ Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run on this dask.distributed cluster.")
 ]
 Size = Annotated[str | None, Option(metavar="HxW", help="Resize the images to this.")]
+Bits = Annotated[
+    int | None, Option(help="How many bits 16-bit images use, if their metadata does not say.")
+]
 
 
 def parse_pair(text: str | None, kind: type, example: str) -> Any:

@@ -27,8 +27,13 @@ def class_name(label: object) -> str:
     return unicodedata.normalize("NFC", str(label).strip())
 
 
-def index_labels(labels: object, source: object) -> tuple[NDArray[np.int64], tuple[str, ...]]:
-    """One label an image, as written: the index of each, and the class names in order."""
+def index_labels(
+    labels: object, source: object, known: tuple[str, ...] | None = None
+) -> tuple[NDArray[np.int64], tuple[str, ...]]:
+    """One label an image, as written: the index of each, and the class names in order.
+
+    Labels that are indices into the `known` names stay as they are.
+    """
     values = np.asarray(labels)
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
@@ -39,6 +44,8 @@ def index_labels(labels: object, source: object) -> tuple[NDArray[np.int64], tup
         f"{source} has several labels for one image (the labels' shape is {list(values.shape)}); "
         "preimage takes one class an image",
     )
+    if known and values.dtype.kind in "iu" and 0 <= values.min() <= values.max() < len(known):
+        return values.astype(np.int64), known
     if values.dtype == object:
         values = np.array([class_name(value) for value in values], dtype=str)
     distinct, index = np.unique(values, return_inverse=True)

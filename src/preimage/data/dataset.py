@@ -48,6 +48,8 @@ class Data:
 
 def sample_indices(labels: Tensor, count: int | None, seed: int) -> Tensor:
     require(count is None or count > 0, f"the limit must be 1 or more, not {count}")
+    if count is None or count >= len(labels):
+        return torch.arange(len(labels))
     return stratified_order(labels, seed)[:count].sort().values
 
 

@@ -8,18 +8,26 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from PIL import Image
 
 from preimage.data.class_names import index_labels, match_classes
 from preimage.data.dataset import Data, sample_indices
 from preimage.data.limits import check_size
-from preimage.data.pictures.preparation import Preparation
-from preimage.data.sources import folders, idx
-from preimage.data.sources.arrays import Array, channels_first, read_npz, unit_scale
+from preimage.data.pictures import batches
+from preimage.data.pictures.depth import FULL_DEPTH_ABOVE, bits_for
+from preimage.data.pictures.preparation import Picture, Preparation
+from preimage.data.sources import idx
+from preimage.data.sources.arrays import (
+    Array,
+    LabelledImages,
+    channels_first,
+    unflattened,
+    unit_scale,
+)
+from preimage.data.sources.memory import read_memory
 from preimage.data.sources.named import NAMED_SETS, fetch
+from preimage.data.sources.numpy_files import read_npy
+from preimage.data.sources.paths import read_path
 from preimage.data.sources.splits import SPLIT_NAMES, choose
-from preimage.data.sources.table import read_table
-from preimage.data.validation import check_images
 from preimage.errors import Error, first_line, require
 
 
@@ -35,10 +43,13 @@ class Like(Protocol):
 @dataclass(frozen=True)
 class _Request:
     split: str
+    is_training: bool
     preparation: Preparation | None
     size: tuple[int, int] | None
     digits: bool
     reduce: bool
+    crop: bool
+    bits: int | None
     limit: int | None
     seed: int
 
@@ -46,7 +57,9 @@ class _Request:
         channels, height, width = shape
         size = self.size or (None if self.reduce else (height, width))
         suited = Preparation.suited_to((channels, height, width), size, self.digits)
-        return self.preparation or suited
+        if self.crop:
+            suited = Preparation(suited.shape, suited.digits, resize=min(suited.shape[1:]))
+        return replace(self.preparation or suited, bits=self.bits)
 
 
 def read(
@@ -57,38 +70,54 @@ def read(
     size: tuple[int, int] | None = None,
     digits: bool = False,
     reduce: bool = True,
+    crop: bool = False,
+    bits: int | None = None,
     limit: int | None = None,
     seed: int = 0,
 ) -> Data:
     """Read labelled images.
 
-    `source` is `"mnist"` or `"fashion-mnist"`; a folder with a subfolder for each class; IDX,
-    `.npz` or CSV files; a pair `(images, labels)`; or a torch `Dataset` of such pairs.
-    `split` picks the part of a source that has several: by default `train`, or with `like`, `test`.
-    `like` is a model, whose preparation and class order are used. Without it, `size` (height,
-    width) and `digits` (centring and ink correction) set the preparation, and large photos are
-    made small enough to train on unless `reduce` is False. `limit` takes a stratified sample.
+    Args:
+        source: `"mnist"` or `"fashion-mnist"`; a folder with a subfolder for each class; IDX,
+            `.npz`, `.npy` or CSV files; a pair `(images, labels)`; or a torch `Dataset` or
+            `DataLoader` of such pairs.
+        split: The part of a source that has several. By default `train`, or with `like`, `test`.
+        like: A model, whose preparation and class order are used in place of the next four.
+        size: The height and width to resize to.
+        digits: Correct the ink and centre it, as for MNIST.
+        reduce: Make large photos small enough to train on.
+        crop: Keep the aspect ratio and crop the centre, in 8 bits, as ImageNet models expect.
+        bits: How many bits 16-bit images use, if neither they nor `like` say. Without `like`, it
+            is taken from the largest value in the whole set.
+        limit: Load only a sample of this many images, with each class in proportion.
+        seed: Seeds the sample.
+
+    Returns:
+        The prepared images with their labels, class names and files.
+
+    Raises:
+        Error: The source is missing, damaged, ambiguous or past a limit, or has a class that
+            `like` lacks.
     """
     split = split or ("train" if like is None else "test")
     require(split in SPLIT_NAMES, f"unknown split {split!r}: use train, val or test")
+    preparation = None if like is None else like.preparation
+    if bits is None and preparation:
+        bits = preparation.bits
+    require(bits in (None, *range(1, 33)), f"bits must be from 1 to 32, not {bits}")
     request = _Request(
-        SPLIT_NAMES[split],
-        None if like is None else like.preparation,
-        size,
-        digits,
-        reduce,
-        limit,
-        seed,
+        SPLIT_NAMES[split], like is None, preparation, size, digits, reduce, crop, bits, limit, seed
     )
     if isinstance(source, Data):
-        data = _prepare_again(source, request)
+        data = _prepare_again(source.sample(limit, seed), request)
     elif isinstance(source, str) and source in NAMED_SETS:
         data = _read_named(source, request)
     elif isinstance(source, str | os.PathLike):
-        data = _read_path(Path(source).expanduser(), request)
+        data = _load(read_path(Path(source).expanduser(), request.split, bool(limit)), request)
+    elif isinstance(source, tuple | list) and [_is_path(part) for part in source] == [True] * 2:
+        data = _load(read_npy(*(Path(part).expanduser() for part in source)), request)
     else:
         data = _read_memory(source, request)
-    data = data.sample(limit, seed)
     if like is None or tuple(like.classes) in ((), data.classes):
         return data
     present, labels = data.labels.unique(return_inverse=True)
@@ -97,9 +126,15 @@ def read(
     return replace(data, labels=labels, classes=tuple(like.classes))
 
 
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
 def _prepare_again(data: Data, request: _Request) -> Data:
     if not (request.preparation or request.size or request.digits):
         return data
+    if not (request.preparation or request.bits):
+        request = replace(request, bits=data.preparation.bits)
     wanted = request.preparation_for(data.images.shape[1:])
     if wanted.shape == data.images.shape[1:] and not request.digits:
         return replace(data, preparation=wanted)
@@ -112,111 +147,83 @@ def _read_named(name: str, request: _Request) -> Data:
         f"{name!r} is both a named data set and a path here: write ./{name} for the path, "
         "or run from another folder for the named set",
     )
-    split = choose({"train": "train", "test": "test"}, request.split, name)
-    images, labels = map(idx.read_idx, fetch(name, split))
-    pixels = torch.from_numpy(unit_scale(images[:, None], name))
-    _, _, height, width = pixels.shape
+    split = choose([("train", "train"), ("test", "test")], request.split, name)
     named = NAMED_SETS[name]
-    preparation = Preparation((1, height, width), named.digits)
-    return _prepare_again(
-        Data(pixels, torch.tensor(labels).long(), named.classes, preparation), request
-    )
-
-
-def _read_path(path: Path, request: _Request) -> Data:
-    require(
-        os.path.exists(path),
-        f"found no data at {path}: give a folder, a file, or one of {', '.join(NAMED_SETS)}",
-    )
-    if path.is_dir():
-        if not (parts := idx.image_files(path)):
-            return _read_folder(path, request)
-        path = choose(parts, request.split, path)
-    labels: object
-    if idx.is_idx(path):
-        require("images" in path.name, f"{path} is not the IDX file of the images")
-        images, labels = idx.read_idx(path), idx.read_idx(idx.label_file(path))
-    elif path.suffix.lower() == ".npz":
-        images, labels = read_npz(path, request.split)
-    elif path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        known = request.preparation.shape if request.preparation else None
-        images, labels = read_table(path, (1, *request.size) if request.size else known)  # type: ignore[assignment]
-    else:
-        raise Error(f"{path} is not labelled data: give a folder of classes, or IDX, .npz or CSV")
-    return _from_arrays(images, labels, request, path)
-
-
-def _read_folder(folder: Path, request: _Request) -> Data:
-    paths, names = folders.labelled_files(folder, request.split)
-    indices, classes = index_labels(names, folder)
-    # Sampling first spares decoding the rest.
-    chosen = sample_indices(torch.from_numpy(indices), request.limit, request.seed)
-    paths, labels = [paths[i] for i in chosen.tolist()], torch.from_numpy(indices)[chosen]
-    preparation = request.preparation or request.preparation_for(folders.typical_shape(paths))
-    check_size((len(paths), *preparation.shape), folder)
-    images = np.empty((len(paths), *preparation.shape), np.float32)
-    for row, (_, levels) in enumerate(folders.decode_each(paths, preparation)):
-        if isinstance(levels, Error):
-            raise levels
-        images[row] = levels
-    return Data(torch.from_numpy(images).div_(255), labels, classes, preparation, tuple(paths))
+    source = replace(idx.read_idx(*fetch(name, split)), classes=named.classes)
+    as_stored = replace(request, preparation=None, size=None, digits=False, crop=False)
+    data = _load(source, as_stored)
+    preparation = replace(data.preparation, digits=named.digits)
+    return _prepare_again(replace(data, preparation=preparation), request)
 
 
 def _read_memory(source: Any, request: _Request) -> Data:
-    names = getattr(source, "classes", None)
     try:
-        if isinstance(source, torch.utils.data.Dataset):
-            is_indexed = hasattr(source, "__len__")
-            items = [source[i] for i in range(len(source))] if is_indexed else list(source)  # type: ignore[arg-type, call-overload]
-            source = [item[0] for item in items], [item[1] for item in items]
-        images, labels = source
-        if len(images) and isinstance(images[0], Image.Image):
-            first = images[0]
-            shape = (1 if Image.getmodebase(first.mode) == "L" else 3, first.height, first.width)
-            images = request.preparation_for(shape)(images)
-        images, labels = _as_array(images), _as_array(labels)
+        return _load(read_memory(source, bool(request.limit)), request)
     except (TypeError, ValueError, IndexError, KeyError) as error:
         raise Error(
-            "data must be a name, a path, a pair (images, labels) or a Dataset of pairs: "
-            + first_line(error)
+            "data must be a name, a path, a pair (images, labels), or a Dataset or DataLoader of "
+            f"pairs: {first_line(error)}"
         ) from error
-    images = channels_first(images, "the data")
-    if images.dtype.kind == "f":
-        images = check_images(images).clamp(0, 1).numpy()
-    if isinstance(names, list | tuple) and labels.dtype.kind in "iu" and labels.max() < len(names):
-        labels = np.array(names)[labels]
-    return _from_arrays(images, labels, request, "the data")
 
 
-def _as_array(values: Any) -> Array:
-    if isinstance(values, torch.Tensor):
-        return (values.float() if values.is_floating_point() else values).numpy(force=True)
-    if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
-        return np.stack([_as_array(value) for value in values])
-    return np.asarray(values)
-
-
-def _from_arrays(images: Array, labels: object, request: _Request, source: object) -> Data:
-    check_size(images.shape, source)
-    pixels = unit_scale(channels_first(images, source), source)
-    indices, classes = index_labels(labels, source)
+def _load(source: LabelledImages, request: _Request) -> Data:
+    """Sampling comes first, which spares loading the rest."""
+    require(source.count, f"{source.name} holds no images")
+    indices, classes = index_labels(source.labels, source.name, source.classes)
     require(
-        len(indices) == len(pixels), f"{source} has {len(pixels)} images but {len(indices)} labels"
+        len(indices) == source.count,
+        f"{source.name} has {source.count} images but {len(indices)} labels",
     )
-    preparation = request.preparation_for(pixels.shape[1:])
-    return Data(_prepare(pixels, preparation), torch.from_numpy(indices), classes, preparation)
+    check_size((min(source.count, request.limit or source.count),), source.name)
+    labels = torch.from_numpy(indices)
+    chosen = sample_indices(labels, request.limit, request.seed)
+    taken = source.take(chosen.numpy())
+    if isinstance(taken, list):
+        images, preparation = _from_pictures(taken, source, request)
+    else:
+        images, preparation = _from_array(taken, source, request)
+    names = tuple(map(str, taken)) if _is_path(taken[0]) else None
+    return Data(images, labels[chosen], classes, preparation, names)
+
+
+def _from_pictures(
+    pictures: list[Picture], source: LabelledImages, request: _Request
+) -> tuple[torch.Tensor, Preparation]:
+    known = request.preparation
+    preparation = request.preparation_for(known.shape if known else batches.typical_shape(pictures))
+    check_size((len(pictures), *preparation.shape), source.name)
+    images = np.empty((len(pictures), *preparation.shape), np.float32)
+    for row, prepared in enumerate(batches.prepare_each(pictures, preparation)):
+        # The whole set decides, so that a dark image is read like the others.
+        least = 0 if request.is_training else FULL_DEPTH_ABOVE
+        if prepared.bound.is_depth_assumed and (peak := source.peak()) > least:
+            return _from_pictures(pictures, source, replace(request, bits=bits_for(peak)))
+        if isinstance(prepared.pixels, Error):
+            raise prepared.pixels
+        images[row] = prepared.pixels
+    return torch.from_numpy(images), preparation
+
+
+def _from_array(
+    images: Array, source: LabelledImages, request: _Request
+) -> tuple[torch.Tensor, Preparation]:
+    name, known = source.name, request.preparation
+    require(images.dtype.kind in "buif", f"the pixels of {name} are {images.dtype}, not numbers")
+    if images.ndim == 2:
+        images = unflattened(images, request.size or (known.shape[1:] if known else None), name)
+    pixels, bits = unit_scale(
+        channels_first(images, name), source, request.bits, request.is_training
+    )
+    preparation = replace(request, bits=bits).preparation_for(pixels.shape[1:])
+    return _prepare(pixels, preparation), preparation
 
 
 def _prepare(pixels: Array, preparation: Preparation) -> torch.Tensor:
-    """Only images that need to change pass through 8 bits; the others stay exact."""
+    """Images that already have the model's form stay exactly as they are."""
     if pixels.shape[1:] != preparation.shape:
-        return torch.from_numpy(preparation(map(_as_picture, pixels)))
+        check_size((len(pixels), *preparation.shape), "the resized data")
+        return torch.from_numpy(preparation.stack(map(preparation.refitted, pixels)))
     if preparation.digits and (is_light := (pixels >= 0.5).mean((1, 2, 3)) >= 0.5).any():
         pixels = pixels.copy()
-        pixels[is_light] = preparation(map(_as_picture, pixels[is_light]))
+        pixels[is_light] = preparation.stack(map(preparation.refitted, pixels[is_light]))
     return torch.from_numpy(pixels)
-
-
-def _as_picture(pixels: Array) -> Image.Image:
-    levels = np.rint(pixels * 255).astype(np.uint8).transpose(1, 2, 0)
-    return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)

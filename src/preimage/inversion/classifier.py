@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from preimage.data.pictures.preparation import Picture, Preparation
 from preimage.data.validation import check_images
 from preimage.errors import Error, require
-from preimage.runtime.files import PathLike
+from preimage.runtime.file_kinds import is_model
+from preimage.runtime.files import PathLike, check_replaceable
 from preimage.runtime.kernels import full_precision
 from preimage.runtime.model_file import write_model
 from preimage.threats import Threat
@@ -111,7 +112,17 @@ class InversionClassifier(nn.Module, ABC):
         return self._invert(self.query(self._checked(x)))
 
     def prepare(self, images: Picture | Iterable[Picture]) -> Tensor:
-        """A person's PIL images or image files as this model's input, `[N, C, H, W]`."""
+        """Turn a person's images into this model's input.
+
+        Args:
+            images: A PIL image or an image file, or several.
+
+        Returns:
+            `[N, C, H, W]` in [0, 1], on the model's device.
+
+        Raises:
+            Error: An image cannot be read, or its depth is unknown.
+        """
         return torch.from_numpy(self.preparation(images)).to(self._anchor)
 
     def novelty(self, x: Tensor, scores: Tensor) -> Tensor:
@@ -142,14 +153,21 @@ class InversionClassifier(nn.Module, ABC):
         return self.certify(x, Threat.kind(norm)(0))
 
     def save(self, path: PathLike) -> None:
-        """Write the model as one safetensors file, whole or not at all."""
+        """Write the model as one safetensors file, whole or not at all.
+
+        Args:
+            path: The file to write. Only another model file is replaced.
+
+        Raises:
+            Error: `path` holds something else, or cannot be written.
+        """
+        check_replaceable(path, is_model)
         settings, tensors = self.stored()
         description = {
             "generator": self.kind,
             "settings": settings,
             "classes": self.classes,
-            "input_shape": self.input_shape,
-            "digits": self.preparation.digits,
+            "preparation": asdict(self.preparation),
             "unfamiliar_above": self.unfamiliar_above,
             "record": self.record,
         }

@@ -1,20 +1,26 @@
 """`classify`: labels for image files and folders, each with its proof."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
 
-from preimage.data.sources.folders import Decoded, decode_each, images_in
+from preimage.data.pictures.batches import Prepared, prepare_each
+from preimage.data.sources.folders import entries, images_in
 from preimage.errors import Error
 from preimage.inversion.classifier import InversionClassifier
 from preimage.models.loader import as_model
 from preimage.runtime.files import PathLike
 from preimage.threats import Threat
+from preimage.threats.l2 import L2
+from preimage.threats.linf import Linf
 
 _BATCH_SIZE = 512
+# The norms that a proof is carried through the preparation in, each with its p.
+_ORDERS: dict[type[Threat], float] = {L2: 2, Linf: math.inf}
 
 
 @dataclass(frozen=True)
@@ -25,10 +31,13 @@ class Prediction:
     loss: float | None = None
     norm: str | None = None
     radius: float | None = None
-    """No change to the model's input of up to this size, in `norm`, alters the label."""
+    """No change to the file's pixels of up to this size, in `norm`, gives another label.
+    None if its preparation has a step without a bound."""
     unfamiliar: bool | None = None
     error: str | None = None
     """Why the file has no label."""
+    prepared_radius: float | None = None
+    """The same for the prepared image that the model saw. It says nothing about the file."""
 
 
 def classify(
@@ -37,13 +46,24 @@ def classify(
     *,
     norm: str | None = None,
     prove: bool = True,
+    bits: int | None = None,
 ) -> list[Prediction]:
-    """Label image files, and the images below folders, in order.
+    """Label image files, and the images below folders.
 
-    A file that cannot be read has an `error` in place of a label. `norm` defaults to the one that
-    the model was trained for.
+    Args:
+        model: A model, its bundled name or its file.
+        paths: One file or folder, or several.
+        norm: Of the proved radius. By default, the one that the model was trained for.
+        prove: Find each file's proved radius, which takes most of the time.
+        bits: How many bits 16-bit files use, if neither they nor the model say.
+
+    Returns:
+        A prediction for each file, in order. One that cannot be read has an `error` for a label.
+
+    Raises:
+        Error: The model cannot be loaded, or the norm is unknown.
     """
-    return list(classify_each(model, paths, norm=norm, prove=prove))
+    return list(classify_each(model, paths, norm=norm, prove=prove, bits=bits))
 
 
 def classify_each(
@@ -52,14 +72,18 @@ def classify_each(
     *,
     norm: str | None = None,
     prove: bool = True,
+    bits: int | None = None,
 ) -> Iterator[Prediction]:
-    """`classify`, one prediction at a time, in constant memory."""
+    """`classify`, with its arguments and errors, as a stream in constant memory."""
     model = as_model(model)
-    norm = Threat.kind(norm or Threat.parse(model.record.get("threat") or "l2:0").norm).norm
+    kind = Threat.kind(norm) if norm else type(Threat.parse(model.record.get("threat") or "l2:0"))
+    prove = prove and model.has_proofs
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
-    decoded = decode_each(_files(os.fspath(path) for path in given), model.preparation)
-    while batch := list(islice(decoded, _BATCH_SIZE)):
-        yield from _predict(model, batch, norm if prove and model.has_proofs else None)
+    files = _files(os.fspath(path) for path in given)
+    preparation = model.preparation if bits is None else replace(model.preparation, bits=bits)
+    prepared = prepare_each(files, preparation, _ORDERS.get(kind) if prove else None)
+    while batch := list(islice(prepared, _BATCH_SIZE)):
+        yield from _predict(model, batch, kind.norm if prove else None)
 
 
 def _files(paths: Iterable[str]) -> Iterator[str]:
@@ -71,9 +95,9 @@ def _files(paths: Iterable[str]) -> Iterator[str]:
 
 
 def _predict(
-    model: InversionClassifier, batch: list[Decoded], norm: str | None
+    model: InversionClassifier, batch: list[Prepared], norm: str | None
 ) -> Iterator[Prediction]:
-    readable = (levels for _, levels in batch if not isinstance(levels, Error))
+    readable = (pixels for _, pixels, _ in batch if not isinstance(pixels, Error))
     x = torch.from_numpy(model.preparation.stack(readable))
     scores = model.leading(x, 2)
     radii = model.radius(x, norm).tolist() if norm else [None] * len(x)
@@ -81,12 +105,22 @@ def _predict(
     second = scores.scatter(1, first[:, None], -torch.inf).argmax(1)
     columns = (first, second, -best, model.is_unfamiliar(x, scores))
     rows = zip(*(column.tolist() for column in columns), radii, strict=True)
-    for path, levels in batch:
-        if isinstance(levels, Error):
+    for picture, pixels, bound in batch:
+        path = str(picture)
+        if isinstance(pixels, Error):
             yield Prediction(
-                path, error=f"{path} holds no images" if os.path.isdir(path) else str(levels)
+                path, error=_folder_fault(path) if os.path.isdir(path) else str(pixels)
             )
             continue
-        winner, runner_up, loss, unfamiliar, radius = next(rows)
+        winner, runner_up, loss, unfamiliar, prepared_radius = next(rows)
         names = model.classes[winner], model.classes[runner_up]
-        yield Prediction(path, *names, loss, norm, radius, unfamiliar)
+        radius = None if prepared_radius is None else bound.radius(prepared_radius)
+        yield Prediction(path, *names, loss, norm, radius, unfamiliar, None, prepared_radius)
+
+
+def _folder_fault(path: str) -> str:
+    try:
+        entries(path)
+    except Error as error:
+        return str(error)
+    return f"{path} holds no images"

@@ -25,16 +25,29 @@ _KINDS: dict[str, type[AtlasClassifier | GanClassifier]] = {
 def load(
     model: PathLike = "mnist", *, device: str | torch.device = "cpu", **solver_settings: Any
 ) -> InversionClassifier:
-    """A bundled model by name, or a model file, in eval mode.
+    """Load a classifier.
 
-    A GAN model also takes `solver` (`"fast"` or `"paper"`), `steps`, `starts`, `beta` and `seed`.
+    Args:
+        model: A bundled model's name, or a model file.
+        device: Where to put it.
+        **solver_settings: For a GAN model: `solver` (`"fast"` or `"paper"`), `steps`, `starts`,
+            `beta` and `seed`.
+
+    Returns:
+        The model, in eval mode.
+
+    Raises:
+        Error: The file is missing, damaged or of a later format, or a setting does not apply.
     """
     path = _locate(model)
     with torch.inference_mode(False):
         description, tensors = read_model(path)
         tensors = {name: tensor.float() for name, tensor in tensors.items()}
         try:
-            preparation = Preparation(description["input_shape"], description["digits"])
+            if "preparation" in description:
+                preparation = Preparation(**description["preparation"])
+            else:  # Format 1.
+                preparation = Preparation(description["input_shape"], description["digits"])
             loaded = _KINDS[description["generator"]].restore(
                 description["settings"], tensors, description["classes"], preparation
             )

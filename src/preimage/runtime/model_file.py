@@ -20,7 +20,7 @@ class FileFormat(NamedTuple):
     """The version that is written. It and all earlier ones are read."""
 
 
-MODEL_FORMAT = FileFormat("preimage", 1)
+MODEL_FORMAT = FileFormat("preimage", 2)
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:

@@ -2,24 +2,34 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
+
+from preimage.data.pictures.bound import LEVEL, Bound
 
 Pixels = NDArray[np.float32]
 
 _WORKING_SIDE = 320
 _BOX_SHARE = 20 / 28
 _MIN_CONTRAST = 0.06
+_DARK_BELOW = 128
 
 
-def as_mnist_digit(image: Image.Image, size: tuple[int, int]) -> Image.Image:
-    """`image` is in mode L. One that has the model's size and a dark ground passes unchanged."""
-    if image.size == size:
-        if np.median(np.asarray(image)) < 128:
-            return image
-        if np.median(np.asarray(image)) == 255:
-            inverted = ImageOps.invert(image)
-            if _is_centred(np.asarray(inverted, dtype=np.float32)):
-                return inverted
+def as_mnist_digit(image: Image.Image, size: tuple[int, int], bound: Bound) -> Image.Image:
+    """`image` is in mode L or F. One of the model's size with a dark ground passes unchanged."""
+    levels = np.asarray(image)
+    median = np.median(levels) if image.size == size else np.nan
+    if median < _DARK_BELOW:
+        if bound.order:
+            # The median stays dark until the lighter half of the pixels has all turned light.
+            lighter = np.sort(levels, axis=None)[levels.size // 2 :]
+            bound.branch((_DARK_BELOW - lighter.astype(float)).clip(0) * LEVEL)
+        return image
+    # One faint speck takes an inverted digit to the ink finder, and a few mislead that.
+    bound.drop()
+    if image.mode == "F":
+        image = Image.fromarray(levels := np.rint(levels).astype(np.uint8))
+    if median == 255 and _is_centred(255 - levels.astype(np.float32)):
+        return Image.fromarray(255 - levels)
     if max(image.size) > _WORKING_SIDE:
         scale = _WORKING_SIDE / max(image.size)
         width, height = (max(1, round(side * scale)) for side in image.size)

@@ -1,18 +1,33 @@
 """Arrays of images in the layouts and scales that people keep them in."""
 
-import zipfile
-import zlib
-from pathlib import Path
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from preimage.data.limits import check_size
-from preimage.data.sources.splits import SPLIT_NAMES, choose
-from preimage.errors import Error, first_line, require
+from preimage.data.pictures.depth import FULL_DEPTH_ABOVE, UnknownDepth, bits_for
+from preimage.data.pictures.preparation import Picture
+from preimage.errors import Error, require
 
 Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    """A source's labels, and the means to load only those of its images that are wanted."""
+
+    name: object
+    labels: object
+    count: int
+    take: Callable[[Array], Array | list[Picture]]
+    """The images at these ascending positions: an array on the source's own scale, or pictures."""
+    peak: Callable[[], float] = float
+    """The largest value of all the images, taken or not. 0 if it is not known."""
+    classes: tuple[str, ...] | None = None
+    """If the source names its classes, the labels are indices into these."""
 
 
 def channels_first(images: Array, source: object) -> Array:
@@ -29,72 +44,55 @@ def channels_first(images: Array, source: object) -> Array:
     )
 
 
-def unit_scale(images: Array, source: object) -> NDArray[np.float32]:
-    """Pixels in [0, 1], from that, from whole numbers up to 255, or from 16 bits."""
-    require(images.dtype.kind in "buif", f"the pixels of {source} are {images.dtype}, not numbers")
+def unflattened(pixels: Array, size: tuple[int, int] | None, source: object) -> Array:
+    """`[N, C, H, W]`, from rows of pixels. `size` is tried first, and then a square."""
+    values = pixels.shape[1]
+    sides = [(math.isqrt(values // channels),) * 2 for channels in (1, 3)]
+    shapes = [(c, *tried) for tried in ([size] if size else []) + sides for c in (1, 3)]
+    fitting = [candidate for candidate in shapes if math.prod(candidate) == values]
+    require(
+        fitting, f"{source} has {values} pixel columns, which make no square image: give its size"
+    )
+    channels, height, width = fitting[0]
+
+    def roughness(images: Array) -> float:
+        return sum(np.abs(np.diff(images[:200].astype(np.float32), axis=a)).sum() for a in (2, 3))
+
+    # Colours come plane by plane or pixel by pixel. The right reading has the smoother pictures.
+    planes = pixels.reshape(-1, channels, height, width)
+    mixed = pixels.reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
+    return min(planes, mixed, key=roughness)
+
+
+def unit_scale(
+    images: Array, whole: LabelledImages, bits: int | None, is_training: bool
+) -> tuple[NDArray[np.float32], int | None]:
+    """Some of the images of `whole` in [0, 1], and their depth if it is known.
+
+    Without `bits`, a training set shows its own depth. Other data must leave no doubt of it.
+    """
+    source = whole.name
     require(images.size, f"{source} holds no images")
     low, high = float(images.min()), float(images.max())
     require(low == low and high == high, f"the images of {source} contain NaN")
-    if images.dtype == np.uint8 or (images.dtype == np.uint16 and high > 255):
-        white = np.iinfo(images.dtype).max
-    elif low >= 0 and high <= 1:
-        white = 1
-    elif low >= 0 and high <= 255 and (images == np.floor(images)).all():
+    is_deep = images.dtype.kind == "u" and images.itemsize == 2
+    if images.dtype == np.uint8:
         white = 255
+    elif images.dtype.kind == "b" or (
+        images.dtype.kind == "f" and (images != images.round()).any()
+    ):
+        white = 1
     else:
-        raise Error(
-            f"the pixel values of {source} run from {low:.4g} to {high:.4g}: "
-            "they must lie in [0, 1], or be whole numbers from 0 to 255"
-        )
-    return np.divide(images, white, dtype=np.float32, order="C")
-
-
-def read_npz(path: Path, split: str) -> tuple[Array, Array]:
-    """Images and labels as in Keras (`x_train`), MedMNIST (`train_images`), or unsplit."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
-            images, labels = (members[key] for key in _keys(set(members), split, path))
-            return _read_member(archive, images, path), _read_member(archive, labels, path)
-    except Error:
-        raise
-    except (zipfile.BadZipFile, zlib.error) as error:
-        raise Error(f"{path} is damaged, or not an .npz file: {first_line(error)}") from error
-    except Exception as error:  # A damaged header fails in zipfile or NumPy, in many ways.
-        raise Error(f"cannot read {path}: {first_line(error)}") from error
-
-
-def _keys(members: set[str], split: str, path: Path) -> tuple[str, str]:
-    parts = {
-        part: keys
-        for name, part in SPLIT_NAMES.items()
-        for keys in [(f"x_{name}", f"y_{name}"), (f"{name}_images", f"{name}_labels")]
-        if members.issuperset(keys)
-    }
-    if parts:
-        return choose(parts, split, path)
-    for keys in [("images", "labels"), ("x", "y")]:
-        if members.issuperset(keys):
-            return keys
-    raise Error(
-        f"{path} holds {sorted(members)[:12]}; expected x_train and y_train, "
-        "train_images and train_labels, or images and labels"
+        if len(images) < whole.count:
+            high = max(high, whole.peak())
+        if is_deep and not bits and is_training and high > 1:
+            bits = bits_for(high)
+        if is_deep and not bits and 255 < high <= FULL_DEPTH_ABOVE:
+            raise UnknownDepth(source, high)
+        white = 1 if high <= 1 else 2 ** (bits or (bits_for(high) if is_deep else 8)) - 1
+    require(
+        low >= 0 and high <= white,
+        f"the pixel values of {source} run from {low:.4g} to {high:.5g}: they must lie in [0, 1], "
+        f"or be whole numbers from 0 to {2 ** (bits or 8) - 1} (--bits gives another depth)",
     )
-
-
-def _read_member(archive: zipfile.ZipFile, name: str, path: Path) -> Array:
-    npy = np.lib.format
-    with archive.open(name) as file:
-        is_first_version = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, _, dtype = read_header(file)
-        check_size(shape, path)
-        require(
-            not dtype.hasobject, f"{name} in {path} is pickled, and so unsafe: save plain arrays"
-        )
-        require(dtype.itemsize <= 4096, f"{name} in {path} holds neither pixels nor labels")
-        file.seek(0)
-        array: Array = npy.read_array(file, allow_pickle=False)
-        # The archive's checksum is only compared at the end of a member.
-        require(not file.read(1), f"{path} is damaged: {name} is longer than its header says")
-        return array
+    return np.divide(images, white, dtype=np.float32, order="C"), bits

@@ -1,108 +1,102 @@
 """Folders of image files."""
 
 import os
-import statistics
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
-from preimage.data.class_names import natural_key
-from preimage.data.pictures.decoder import SUFFIXES, as_seen, open_image
-from preimage.data.pictures.preparation import Preparation
-from preimage.data.sources.splits import SPLIT_NAMES, choose
+from preimage.data.class_names import class_name, natural_key
+from preimage.data.pictures.decoder import SUFFIXES
+from preimage.data.sources.splits import SPLIT_NAMES, choose, words
 from preimage.errors import Error, first_line, require
-
-Decoded = tuple[str, NDArray[np.uint8] | Error]
+from preimage.runtime.file_kinds import has_picture_mark
 
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"})
-_SHAPE_SAMPLE = 60
-_FILES_A_TASK = 16
-# Threads pay off only while Pillow decodes; on smaller files they just fight over the GIL.
-_THREADED_BYTES = 20_000
+_REPORT_FILES = frozenset({"report.json", "images.safetensors"})
+_REPORT_FOLDERS = frozenset({"adversarials", "shards"})
+_PLAIN_WORDS = frozenset([*SPLIT_NAMES, *"image images img imgs".split()])
+# Looking for preimage's own mark takes a read, and nothing that it draws is smaller than this.
+_LEAST_DRAWN_BYTES = 2000
 
 
-def _entries(folder: str) -> tuple[list[str], list[str]]:
-    """The names of a folder's subfolders and of its images, in natural order."""
-    folders, images = [], []
+class NoClasses(Error):
+    """A folder has no subfolders that could be classes."""
+
+
+def entries(folder: str) -> tuple[list[str], list[str]]:
+    """A folder's subfolders and images, in natural order, without preimage's own output."""
     try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
-                    continue
-                if entry.is_dir():
-                    folders.append(entry.name)
-                elif os.path.splitext(entry.name)[1].lower() in SUFFIXES:
-                    images.append(entry.name)
+        with os.scandir(folder) as listing:
+            found = [e for e in listing if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]
     except OSError as error:
         raise Error(f"cannot read {folder}: {first_line(error)}") from error
+    is_report = _REPORT_FILES.issubset(entry.name for entry in found)
+    folders, images = [], []
+    for entry in found:
+        # A link that leads back to itself makes `is_dir` raise.
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            if not (is_report and entry.name in _REPORT_FOLDERS):
+                folders.append(entry.name)
+        elif os.path.splitext(entry.name)[1].lower() in SUFFIXES and not _is_drawn(entry):
+            images.append(entry.name)
     return sorted(folders, key=natural_key), sorted(images, key=natural_key)
 
 
+def _is_drawn(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):  # The decoder names such a file.
+        return entry.stat().st_size > _LEAST_DRAWN_BYTES and has_picture_mark(entry.path)
+    return False
+
+
 def images_in(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Every image below `folder`. A link back to a folder `above` it is not followed."""
+    """Every image below `folder`. A link back to a folder `above` it is not followed.
+
+    A folder that cannot be listed stands for itself, and so fails like one unreadable image.
+    """
     if (real := os.path.realpath(folder)) in above:
         return
-    folders, images = _entries(folder)
+    try:
+        folders, images = entries(folder)
+    except Error:
+        folders, images = [], []
+        yield folder
     yield from (os.path.join(folder, name) for name in images)
     for name in folders:
         yield from images_in(os.path.join(folder, name), above | {real})
 
 
+def _by_subfolder(folder: Path) -> dict[str, list[str]]:
+    above = frozenset([os.path.realpath(folder)])
+    found = {name: list(images_in(str(folder / name), above)) for name in entries(str(folder))[0]}
+    return {name: images for name, images in found.items() if images}
+
+
 def labelled_files(folder: Path, split: str) -> tuple[list[str], list[str]]:
     """The images in a folder that has a subfolder for each class, and the class of each."""
-    names, _ = _entries(str(folder))
-    parts = {SPLIT_NAMES[name.lower()]: name for name in names if name.lower() in SPLIT_NAMES}
-    # `train` may be a class, beside `car` and `bus`: a split holds folders, or stands alone.
-    if (
-        any(_entries(str(folder / name))[0] for name in parts.values())
-        or len(parts) == len(names) > 0
-    ):
-        folder = folder / choose(parts, split, folder)
-        names, _ = _entries(str(folder))
-    pairs = [(path, name) for name in names for path in images_in(str(folder / name))]
-    require(pairs, f"found no labelled images in {folder}: it needs a subfolder for each class")
-    return [path for path, _ in pairs], [name for _, name in pairs]
+    names = entries(str(folder))[0]
+    parts = [
+        (SPLIT_NAMES[name.lower()], folder / name) for name in names if name.lower() in SPLIT_NAMES
+    ]
+    # `train` may be a class, beside `car` and `bus`: a split holds folders of images.
+    if any(_has_images(path / name) for _, path in parts for name in entries(str(path))[0]):
+        folder = choose(parts, split, folder)
+    found = _by_subfolder(folder)
+    if all(map(_is_no_class, found)):
+        raise NoClasses(
+            f"found no labelled images in {folder}: it needs a subfolder for each class, "
+            "or a CSV file of file names and labels"
+        )
+    for name, count in Counter(map(class_name, found)).most_common(1):
+        require(count == 1, f"{folder} has {count} subfolders named {name!r}: merge or rename them")
+    return [p for paths in found.values() for p in paths], [n for n in found for _ in found[n]]
 
 
-def typical_shape(paths: Sequence[str]) -> tuple[int, int, int]:
-    """The median size of a sample of the images, in colour if any of them has colour."""
-    sizes, has_colour = [], False
-    for path in paths[:: max(1, len(paths) // _SHAPE_SAMPLE)]:
-        pixels = np.asarray(as_seen(open_image(Path(path)), "RGB"))
-        sizes.append(pixels.shape[:2])
-        has_colour = has_colour or bool((pixels != pixels[..., :1]).any())
-    height, width = (statistics.median_low(sides) for sides in zip(*sizes, strict=True))
-    return 3 if has_colour else 1, height, width
+def _has_images(folder: Path) -> bool:
+    return any(images_in(str(folder)))
 
 
-def decode_each(paths: Iterable[str], preparation: Preparation) -> Iterator[Decoded]:
-    """Each file with its prepared image, or with the error that it caused, in order."""
-
-    def decode(path: str) -> Decoded:
-        try:
-            return path, preparation.levels(Path(path))
-        except Error as error:
-            return path, error if str(Path(path)) in str(error) else Error(f"{path}: {error}")
-
-    def decode_all(group: list[str]) -> list[Decoded]:
-        return [decode(path) for path in group]
-
-    paths, workers = iter(paths), min(8, os.cpu_count() or 1)
-    pending: deque[Future[list[Decoded]]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        while group := list(islice(paths, _FILES_A_TASK)):
-            if pending or (
-                os.path.isfile(group[0]) and os.path.getsize(group[0]) > _THREADED_BYTES
-            ):
-                pending.append(pool.submit(decode_all, group))
-            else:
-                yield from decode_all(group)
-            if len(pending) > workers:
-                yield from pending.popleft().result()
-        for future in pending:
-            yield from future.result()
+def _is_no_class(name: str) -> bool:
+    """As `images`, `train_images` or `images_part_1`."""
+    found = {word for word in words(name) if not word.isdecimal()}
+    return bool(found & _PLAIN_WORDS) and found - _PLAIN_WORDS <= {"data", "set", "part"}

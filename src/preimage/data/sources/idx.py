@@ -1,39 +1,36 @@
 """IDX files, the format of MNIST, plain or gzipped."""
 
 import gzip
-import math
 import struct
-import zlib
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-from numpy.typing import NDArray
 
-from preimage.data.limits import check_size
-from preimage.errors import Error, first_line, require
+from preimage.data.sources.arrays import LabelledImages
+from preimage.data.sources.splits import split_in
+from preimage.data.sources.stored_array import Header, StoredArray
+from preimage.errors import require
 
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
-def read_idx(path: Path) -> NDArray[np.uint8]:
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            magic = file.read(4)
-            require(
-                magic[:3] == _UNSIGNED_BYTES and len(magic) == 4 and 1 <= magic[3] <= 4,
-                f"{path} is not an IDX file of bytes",
-            )
-            shape = struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
-            check_size(shape, path)
-            content = file.read(math.prod(shape) + 1)
-    except (OSError, EOFError, zlib.error, struct.error) as error:
-        raise Error(f"cannot read {path}: {first_line(error)}") from error
-    require(
-        len(content) == math.prod(shape),
-        f"{path} is damaged: its header promises {math.prod(shape):,} values, "
-        f"but {'fewer' if len(content) < math.prod(shape) else 'more'} follow",
-    )
-    return np.frombuffer(content, np.uint8).reshape(shape)
+def read_idx(images: Path, labels: Path) -> LabelledImages:
+    return _stored(images).labelled(_stored(labels))
+
+
+def _stored(path: Path) -> StoredArray:
+    def read_header(file: IO[bytes]) -> Header:
+        magic = file.read(4)
+        require(
+            magic[:3] == _UNSIGNED_BYTES and len(magic) == 4 and 1 <= magic[3] <= 4,
+            f"{path} is not an IDX file of bytes",
+        )
+        return struct.unpack(f">{magic[3]}I", file.read(4 * magic[3])), False, np.dtype(np.uint8)
+
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    return StoredArray(path, partial(opener, path, "rb"), read_header)
 
 
 def label_file(images: Path) -> Path:
@@ -48,11 +45,11 @@ def is_idx(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith(("ubyte", ".idx")) and path.is_file()
 
 
-def image_files(folder: Path) -> dict[str, Path]:
-    """The IDX image files in a folder, by split."""
+def image_files(folder: Path) -> list[tuple[str | None, Path]]:
+    """The IDX image files in a folder, each with its split. A gzipped copy is not counted."""
     found = {}
     for path in sorted(folder.iterdir(), reverse=True):
         name = path.name.lower()
         if "images" in name and not name.startswith(".") and is_idx(path):
-            found["test" if "t10k" in name or "test" in name else "train"] = path
-    return found
+            found[name.rpartition("images")[0]] = split_in(name) or "train", path
+    return sorted(found.values())

@@ -1,10 +1,8 @@
 """A CSV file with one row an image: a label, and one column a pixel."""
 
-import csv
-import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
@@ -12,86 +10,80 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from preimage.data.limits import check_file_size, check_size
+from preimage.data.limits import MAX_LABELS, check_file_size, check_size
+from preimage.data.sources.arrays import Array, LabelledImages
+from preimage.data.sources.csv_rows import (
+    HEAD_LINES,
+    INDEX_NAMES,
+    LABEL_NAMES,
+    NUMBER,
+    Row,
+    csv_rows,
+    filled,
+    label_in,
+)
 from preimage.errors import Error, first_line, require
 
-Row = tuple[int, list[str]]
-"""A line number, and its cells."""
-
-_LABEL_NAMES = frozenset("label labels class target y digit category character".split())
-_INDEX_NAMES = frozenset(["", "id", "index", "unnamed: 0"])
-_NUMBER = re.compile(r"\s*[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?\s*")
-_HEAD_LINES, _ROWS_AT_ONCE = 30, 50
+_ONE_HOT = re.compile(r"(?:label|class|target|y)[_ ]?([0-9]+|(?<=[_ ]).+)", re.IGNORECASE)
+_LABEL_ROWS, _ROWS_AT_ONCE = 2000, 50
 
 
-def read_table(
-    path: Path, shape: tuple[int, int, int] | None
-) -> tuple[NDArray[np.float32], list[str]]:
-    """Images `[N, C, H, W]` on the file's own scale, and labels. `shape` is tried first."""
-    try:
-        check_file_size(path)
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            head = list(islice(file, _HEAD_LINES))
-            delimiter = max(";\t|,", key=lambda mark: _columns(head, mark))
-            reader = csv.reader(chain(head, file), delimiter=delimiter, skipinitialspace=True)
-            rows = ((reader.line_num, row) for row in reader if any(map(str.strip, row)))
-            pixels, labels = _parse(rows, path)
-    except UnicodeDecodeError:
-        raise Error(f"{path} is not UTF-8 text: save it as CSV UTF-8") from None
-    except (OSError, csv.Error) as error:
-        raise Error(f"cannot read {path}: {first_line(error)}") from error
-    return _as_images(pixels, shape, path), labels
+def read_table(path: Path, is_sampled: bool) -> LabelledImages:
+    """For a sample, the file is read twice: for its labels, then for the chosen rows' pixels."""
+    if is_sampled:
+        labels = _parse(path, ())[1]
+        return LabelledImages(path, labels, len(labels), lambda rows: _parse(path, set(rows))[0])
+    check_file_size(path)
+    pixels, labels = _parse(path, None)
+    return LabelledImages(path, labels, len(labels), lambda _: pixels)
 
 
-def _columns(lines: list[str], delimiter: str) -> int:
-    # Decimal commas are never more than the delimiters, and lose a tie to them.
-    return max((line.count(delimiter) for line in lines), default=0) + (delimiter != ",")
+def _parse(path: Path, wanted: Container[int] | None) -> tuple[Array, list[str]]:
+    """The pixels of the `wanted` rows, or of all, on the file's own scale; and every label."""
+    with csv_rows(path) as rows:
+        head = list(islice(rows, _LABEL_ROWS))
+        header = [cell.strip() for cell in head[0][1]] if _is_header(head[0][1]) else []
+        body = head[1:] if header else head
+        require(body, f"{path} holds no images")
+        used = sorted({column for _, cells in head[:HEAD_LINES] for column in filled(cells)})
+        columns, end = list(range(used[0], used[-1] + 1)), used[-1] + 1
+        if header and header[columns[0]].lower() in INDEX_NAMES:
+            columns.pop(0)
+        named, classes = _label_columns(header, path)
+        named = named or [_find_label(body, columns[0], columns[-1], path)]
+        others = _numbered(header, [column for column in columns if column not in named])
+        require(len(others) > 1, f"{path} has no row with a label and pixels")
+
+        pixels_of, images, waiting = itemgetter(*others), [np.empty((0, len(others)), "f4")], {}
+        labels: list[str] = []
+        for line, cells in chain(body, rows):
+            if len(cells) < end or any(map(str.strip, cells[end:])):
+                raise Error(f"{path}, line {line}: expected {end} columns, found {len(cells)}")
+            if wanted is None or len(labels) in wanted:
+                waiting[line] = pixels_of(cells)
+            labels.append(label_in((line, cells), named, classes, path))
+            check_size((len(labels),), path, MAX_LABELS)
+            if len(waiting) == _ROWS_AT_ONCE:
+                check_size((len(images) * _ROWS_AT_ONCE, len(others)), path)
+                images.append(_numbers(waiting, path))
+                waiting = {}
+    return np.concatenate(images + ([_numbers(waiting, path)] if waiting else [])), labels
 
 
-def _filled(cells: list[str]) -> list[int]:
-    return [column for column, cell in enumerate(cells) if cell.strip()]
-
-
-def _parse(rows: Iterator[Row], path: Path) -> tuple[NDArray[np.float32], list[str]]:
-    head = list(islice(rows, 2000))
-    widest = max((len(_filled(cells)) for _, cells in head[:_HEAD_LINES]), default=0)
-    require(widest > 2, f"{path} has no row with a label and pixels")
-    while len(_filled(head[0][1])) <= widest // 2:  # A title above the table.
-        head.pop(0)
-    header = [cell.strip().lower() for cell in head[0][1]]
-    has_header = _is_header(header)
-    body = head[1:] if has_header else head
-    require(body, f"{path} holds no images")
-    used = sorted({column for _, cells in head[:_HEAD_LINES] for column in _filled(cells)})
-    columns = list(range(used[0], used[-1] + 1))
-    if has_header and header[columns[0]] in _INDEX_NAMES:
-        columns.pop(0)
-    named = [c for c in columns if has_header and c < len(header) and header[c] in _LABEL_NAMES]
+def _label_columns(header: list[str], path: Path) -> tuple[list[int], list[str]]:
+    """The column that is named as the label; or one-hot columns, and the class of each."""
+    named = [column for column, title in enumerate(header) if title.lower() in LABEL_NAMES]
     require(len(named) < 2, f"{path} has several label columns; preimage takes one class an image")
-    label = named[0] if named else _find_label(body, columns[0], columns[-1], path)
-
-    end, others = columns[-1] + 1, [column for column in columns if column != label]
-    require(len(others) > 1, f"{path} has no row with a label and pixels")
-    pixels_of = itemgetter(*(_numbered(header, others) if has_header else others))
-    images, labels, waiting = [], [], {}
-    for line, cells in chain(body, rows):
-        if len(cells) < end or any(map(str.strip, cells[end:])):
-            raise Error(f"{path}, line {line}: expected {end} columns, found {len(cells)}")
-        require(cells[label].strip(), f"{path}, line {line}: the label is empty")
-        waiting[line] = pixels_of(cells)
-        labels.append(re.sub(r"^([0-9]+)[.,]0+$", r"\1", cells[label].strip()))
-        if len(waiting) == _ROWS_AT_ONCE:
-            check_size((len(labels), len(columns)), path)
-            images.append(_numbers(waiting, path))
-            waiting = {}
-    images += [_numbers(waiting, path)] if waiting else []
-    return np.concatenate(images), [_whole_number(name) for name in labels]
+    hot = {c: match[1] for c, title in enumerate(header) if (match := _ONE_HOT.fullmatch(title))}
+    return (named, []) if named or len(hot) < 2 else (list(hot), list(hot.values()))
 
 
 def _numbered(header: list[str], columns: list[int]) -> list[int]:
     """Where nearly all names run pixel0, pixel1, ...: those columns alone, in that order."""
     names = {
-        c: re.fullmatch(r"([^0-9]*)([0-9]{1,9})", header[c]) for c in columns if c < len(header)
+        c: re.fullmatch(r"([^0-9]*)([0-9]{1,9})", header[c].lower())
+        for c in columns
+        if c < len(header)
     }
     for prefix, count in Counter(name[1] for name in names.values() if name).most_common(1):
         if count > 0.8 * len(columns):
@@ -100,18 +92,12 @@ def _numbered(header: list[str], columns: list[int]) -> list[int]:
     return columns
 
 
-def _whole_number(label: str) -> str:
-    """`np.savetxt` writes the label 7 as 7.000000000000000000e+00."""
-    is_scientific = re.fullmatch(r"[0-9]\.[0-9]+[eE]\+0?[0-9]", label)
-    return str(int(float(label))) if is_scientific and float(label).is_integer() else label
-
-
 def _is_header(cells: list[str]) -> bool:
-    filled = [cell for cell in cells if cell]
-    numbers = [cell for cell in filled if _NUMBER.fullmatch(cell)]
+    titles = [cell.strip() for cell in cells if cell.strip()]
+    numbers = [cell for cell in titles if NUMBER.fullmatch(cell)]
     # pandas names columns 0, 1, 2, ... when it has nothing better.
     counts_up = any(numbers == [str(i + start) for i in range(len(numbers))] for start in (0, 1))
-    return len(numbers) <= len(filled) / 2 or counts_up
+    return len(numbers) <= len(titles) / 2 or counts_up
 
 
 def _find_label(body: list[Row], first: int, last: int, path: Path) -> int:
@@ -122,10 +108,10 @@ def _find_label(body: list[Row], first: int, last: int, path: Path) -> int:
     }
 
     def is_text(values: Counter[str]) -> bool:
-        return sum(n for v, n in values.items() if v and not _NUMBER.fullmatch(v)) > len(body) / 2
+        return sum(n for v, n in values.items() if v and not NUMBER.fullmatch(v)) > len(body) / 2
 
     def is_varied(values: Counter[str]) -> bool:
-        if not values or not all(_NUMBER.fullmatch(value) for value in values):
+        if not values or not all(NUMBER.fullmatch(value) for value in values):
             return False
         numbers = [float(value.replace(",", ".")) for value in values]
         is_compact = (
@@ -150,27 +136,8 @@ def _numbers(rows: Mapping[int, Sequence[str]], path: Path) -> NDArray[np.float3
     except ValueError as error:
         for line, cells in rows.items():
             for cell in cells:
-                if not _NUMBER.fullmatch(cell):
+                if not NUMBER.fullmatch(cell):
                     raise Error(
                         f"{path}, line {line}: {cell[:30]!r} is not a pixel value"
                     ) from None
         raise Error(f"cannot read {path}: {first_line(error)}") from error
-
-
-def _as_images(
-    pixels: NDArray[np.float32], shape: tuple[int, int, int] | None, path: Path
-) -> NDArray[np.float32]:
-    values = pixels.shape[1]
-    sides = [(math.isqrt(values // channels),) * 2 for channels in (1, 3)]
-    shapes = [(c, *size) for size in ([shape[1:]] if shape else []) + sides for c in (1, 3)]
-    fitting = [candidate for candidate in shapes if math.prod(candidate) == values]
-    require(
-        fitting, f"{path} has {values} pixel columns, which make no square image: give its size"
-    )
-    channels, height, width = fitting[0]
-    # Colours come plane by plane or pixel by pixel. The right reading has the smoother pictures.
-    planes = pixels.reshape(-1, channels, height, width)
-    mixed = pixels.reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
-    return min(
-        planes, mixed, key=lambda x: sum(np.abs(np.diff(x[:200], axis=a)).sum() for a in (2, 3))
-    )
