@@ -39,6 +39,8 @@ class InversionClassifier(nn.Module, ABC):
 
     kind: str
     """The generator's name in a model file."""
+    confidence: float | None = None
+    """How sure a proof is: 1.0 if it is exact, and None for a model without proofs."""
     _anchor: Tensor
 
     def __init__(self, classes: Sequence[str], preparation: Preparation) -> None:
@@ -145,6 +147,10 @@ class InversionClassifier(nn.Module, ABC):
     @property
     def has_proofs(self) -> bool:
         return False
+
+    def proves(self, threat: str | Threat) -> bool:
+        """Whether the model has proofs against a threat, or in a norm such as `l2`."""
+        return self.has_proofs
 
     def certify(self, x: Tensor, threat: str | Threat) -> Tensor:
         raise Error("this model is inverted by iteration, which proves nothing: use an atlas model")

@@ -38,6 +38,8 @@ class Prediction:
     """Why the file has no label."""
     prepared_radius: float | None = None
     """The same for the prepared image that the model saw. It says nothing about the file."""
+    confidence: float | None = None
+    """How sure the radii are: 1.0 for an exact proof."""
 
 
 def classify(
@@ -77,7 +79,7 @@ def classify_each(
     """`classify`, with its arguments and errors, as a stream in constant memory."""
     model = as_model(model)
     kind = Threat.kind(norm) if norm else type(Threat.parse(model.record.get("threat") or "l2:0"))
-    prove = prove and model.has_proofs
+    prove = prove and model.proves(kind.norm)
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     files = _files(os.fspath(path) for path in given)
     preparation = model.preparation if bits is None else replace(model.preparation, bits=bits)
@@ -115,7 +117,8 @@ def _predict(
         winner, runner_up, loss, unfamiliar, prepared_radius = next(rows)
         names = model.classes[winner], model.classes[runner_up]
         radius = None if prepared_radius is None else bound.radius(prepared_radius)
-        yield Prediction(path, *names, loss, norm, radius, unfamiliar, None, prepared_radius)
+        proof = prepared_radius, model.confidence if norm else None
+        yield Prediction(path, *names, loss, norm, radius, unfamiliar, None, *proof)
 
 
 def _folder_fault(path: str) -> str:
