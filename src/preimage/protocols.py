@@ -7,7 +7,7 @@ from torch import Tensor
 
 @runtime_checkable
 class Certifies(Protocol):
-    """A model that proves its predictions. One whose `has_proofs` is False is not asked."""
+    """A model that proves its predictions. If it has `proves(threat)`, that is asked first."""
 
     def certify(self, x: Tensor, threat: str) -> Tensor:
         """bool `[N]`: no change within `threat` alters the prediction, right or wrong."""

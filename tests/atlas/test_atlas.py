@@ -123,7 +123,7 @@ def test_inversion_is_the_least_squares_solution(seed):
 
 
 @pytest.mark.parametrize("least_wide", [0, 10**9], ids=["grouped", "gathered"])
-def test_the_training_gradient_of_the_duels_is_autograds(least_wide, monkeypatch):
+def test_the_training_gradient_of_the_pair_margins_is_autograds(least_wide, monkeypatch):
     monkeypatch.setattr("preimage.atlas.chart_rows._LEAST_WIDE_ELEMENTS", least_wide)
     charts = random_atlas(16).double().charts
     rows = charts.rows.requires_grad_()
@@ -265,6 +265,26 @@ def test_a_product_that_drops_bits_is_noticed():
     cpu = torch.device("cpu")
     assert kernels.is_exact(cpu)
     assert not kernels.is_exact(cpu, lambda x, weight, _: x.half().float() @ weight.T)
+
+
+@pytest.mark.parametrize("threat", ["l2", "linf", "l2:0.25", "linf:0.25"])
+def test_a_certificate_names_its_class_subject_and_confidence(threat):
+    model = atlas_of(torch.tensor([[-0.2], [0.2]]), torch.zeros(2, 0, 1), classes=2)
+    found = model.certificate(torch.tensor([0.1, 0.6, 0.8]).view(3, 1, 1, 1), threat)
+    radii = [0.25, 0, 0.25] if ":" in threat else [0.4, 0.1, 0.3]
+    assert found.radii.tolist() == pytest.approx(radii, abs=1e-3)
+    assert (found.labels.tolist(), found.proved.tolist()) == ([0, 1, 1], [r > 0 for r in radii])
+    assert (found.norm, found.subject) == (threat.partition(":")[0], "input")
+    assert found.confidence == model.confidence == 1
+
+
+def test_new_weights_reach_the_proofs():
+    model = atlas_of(torch.tensor([[-0.2], [0.2]]), torch.full((2, 1, 1), 0.1), classes=2)
+    x = torch.zeros(1, 1, 1, 1)
+    assert model.radius(x).item() == pytest.approx(0.5, abs=0.01)
+    model.load_state_dict(model.state_dict() | {"centres": torch.tensor([[-0.4], [0.0]])})
+    assert model.radius(x).item() == pytest.approx(0.3, abs=0.01)
+    assert model.double().radius(x).dtype == torch.float64
 
 
 def test_half_precision_proves_nothing(digits):

@@ -109,6 +109,15 @@ def test_low_precision_sees_new_weights_inside_another_autocast():
                 assert (layer(x) == value).all()
 
 
+def test_products_come_in_few_shapes_so_that_cached_kernels_stay_few(monkeypatch):
+    rows, real, weight = set(), kernels._product, torch.randn(2, 3)
+    monkeypatch.setattr(kernels, "_product", lambda x, *rest: rows.add(len(x)) or real(x, *rest))
+    for count in range(16, 1025):
+        x = torch.randn(count, 3)
+        torch.testing.assert_close(kernels.linear(x, weight), x @ weight.T)
+    assert len(rows) == 39
+
+
 def test_the_fast_kernel_is_a_linear_layer():
     inputs = [torch.randn(size, requires_grad=True) for size in [(40, 7), (33, 7), (33,)]]
     ours, theirs = (f(*inputs).sin().sum() for f in (kernels.linear, torch.nn.functional.linear))

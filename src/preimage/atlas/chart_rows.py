@@ -56,8 +56,7 @@ class GatheredRows:
 
     def apply(self, points: Tensor) -> Tensor:
         """`[P, L, D] -> [P, L, T (r + 1)]`."""
-        applied: Tensor = _ApplyRows.apply(points, self.table, self.index, self.gathered)
-        return applied
+        return _ApplyRows.apply(points, self.table, self.index, self.gathered)
 
     def combine(self, weights: Tensor) -> Tensor:
         """The transpose of `apply`."""

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from preimage.runtime.kernels import eigh, linear
 
@@ -60,7 +61,7 @@ class Charts:
     @cached_property
     def curvature(self) -> Tensor:
         """`[G]`, the largest σ² of each chart."""
-        return torch.nn.functional.pad(self.sigma_squared, (0, 1)).amax(1)
+        return functional.pad(self.sigma_squared, (0, 1)).amax(1)
 
     @cached_property
     def pixel_directions(self) -> Tensor:
@@ -91,19 +92,23 @@ class Charts:
         # With the charts innermost, the sum over a chart's rows runs on whole vector registers.
         return self.rows.transpose(0, 1).flatten(0, 1).contiguous(), self.offsets.T.flatten()
 
-    def project(self, points: Tensor, *, offset: bool = True) -> Tensor:
+    def project(self, points: Tensor) -> Tensor:
         """Every chart's rows applied to `points [N, D]`: `[N, r + 1, G]`."""
-        rows, offsets = self._by_row
-        return linear(points, rows, offsets if offset else None).unflatten(1, (self.rank + 1, -1))
+        return linear(points, *self._by_row).unflatten(1, (self.rank + 1, -1))
 
     def scores(self, points: Tensor) -> Tensor:
         """`[N, G]`: each chart's loss q, less the squared length of the point, which all share."""
         projected = self.project(points)
         return projected[:, -1] - projected[:, :-1].square_().sum(1)
 
-    @cached_property
-    def _longest_centre(self) -> float:
-        return float(self.centres.norm(dim=1).max())
+    def combine(self, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Wᵀ `weights [..., r]` for the `chosen [...]` charts: `[..., D]`."""
+        if not self.rank:
+            return weights.new_zeros(*chosen.shape, self.centres.shape[1])
+        index = chosen.reshape(-1, 1) * self.rank + torch.arange(self.rank, device=chosen.device)
+        table, weights = self.directions.flatten(0, 1), weights.flatten(0, -2)
+        combined = functional.embedding_bag(index, table, per_sample_weights=weights, mode="sum")
+        return combined.unflatten(0, chosen.shape)
 
     def rounding_margin(self, reach: Tensor) -> Tensor:
         """`[N]`: a margin in Δ that covers the float32 rounding of the forward pass and of a proof,
@@ -112,17 +117,15 @@ class Charts:
         lengths = len(self.mean), self.centres.shape[1], self.rank
         growth = 1 if sum(lengths) <= _WORST_CASE_TERMS else 0.5
         roundings = sum(length**growth for length in lengths) + 8
-        return 2 * roundings * UNIT_ROUNDOFF * ((reach + self._longest_centre).square() + 1)
+        size = reach + self.offsets[:, -1].max().sqrt()
+        return 2 * roundings * UNIT_ROUNDOFF * (size.square() + 1)
 
     @cached_property
     def with_float64(self) -> "Charts":
         """These charts on a device that has float64, which proofs need. Apple's GPUs have none."""
-        if not self.mean.is_mps:
-            return self
-        basis = None if self.basis is None else self.basis.cpu()
-        return Charts(
-            self.classes, self.mean.cpu(), basis, self.centres.cpu(), self.directions.cpu()
-        )
+        names = "mean", "basis", "centres", "directions"
+        moved = {name: part.cpu() for name in names if (part := vars(self)[name]) is not None}
+        return replace(self, **moved) if self.mean.is_mps else self
 
     def orthogonalised(self) -> "Charts":
         """The nearest atlas that the proofs hold for: rounding leaves rows only near orthogonal."""
@@ -136,12 +139,12 @@ def limit_sigma(directions: Tensor) -> tuple[Tensor, Tensor]:
     """A rotation `[G, r, r]` and orthogonal rows `[G, r, D]`, whose product is `directions` with
     each σ cut to `MAX_SIGMA`.
     """
-    variances, turn = eigh(directions @ directions.mT)
-    if turn.numel():
+    variances, rotation = eigh(directions @ directions.mT)
+    if rotation.numel():
         # Each sign is fixed, so that a latent means the same on every machine.
-        turn = turn * turn.gather(1, turn.abs().argmax(1, keepdim=True)).sign()
+        rotation = rotation * rotation.gather(1, rotation.abs().argmax(1, keepdim=True)).sign()
     limit = (MAX_SIGMA / variances.clamp(min=1e-30).sqrt()).clamp(max=1)
-    return turn, limit[..., None] * (turn.mT @ directions)
+    return rotation, limit[..., None] * (rotation.mT @ directions)
 
 
 def orthonormal(rows: Tensor) -> Tensor:

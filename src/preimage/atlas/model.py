@@ -1,18 +1,17 @@
 """The atlas classifier: exact inversion, and a proof with every prediction."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from preimage.atlas.charts import Charts
 from preimage.atlas.encoders.tone_curve import ToneCurve
-from preimage.atlas.proofs.prover import Prover
-from preimage.atlas.proofs.quick_bounds import combine_rows
+from preimage.atlas.proofs import PROVERS
 from preimage.atlas.shortlist import Shortlist
+from preimage.certificate import Certificate
 from preimage.data.pictures.preparation import Preparation
 from preimage.errors import require
 from preimage.inversion.classifier import Inversion, InversionClassifier
@@ -31,7 +30,7 @@ _SHORTLIST_SCORES = 4_000_000
 class AtlasClassifier(InversionClassifier):
     """A class is a union of flat charts, and the closest image on each has a closed form."""
 
-    kind = "atlas"
+    kind, confidence = "atlas", 1.0
     mean: Tensor
     basis: Tensor | None
     centres: Tensor
@@ -40,22 +39,24 @@ class AtlasClassifier(InversionClassifier):
     def __init__(
         self,
         tensors: dict[str, Tensor],
-        curve: ToneCurve,
+        encoder: ToneCurve,
         classes: Sequence[str],
         preparation: Preparation,
     ) -> None:
         super().__init__(classes, preparation)
-        self.curve = curve
+        self.encoder = encoder
         for name in ("mean", "basis", "centres", "directions"):
             self.register_buffer(name, tensors.get(name))
         self._charts: Charts | None = None
         self._shortlist: tuple[Charts, Shortlist | None] | None = None
+        self.register_load_state_dict_post_hook(AtlasClassifier._forget_charts)
         self.eval()
 
     @property
     def charts(self) -> Charts:
         """The stored weights, made orthogonal again. Predictions and proofs both use these."""
-        if self._charts is None:
+        # `.to()` replaces the buffers.
+        if self._charts is None or self._charts.centres is not self.centres:
             is_precise = self.centres.dtype in (torch.float32, torch.float64)
             require(is_precise, "an atlas runs in float32 or float64, which its proofs cover")
             is_finite = all(weight.isfinite().all() for weight in self.buffers())
@@ -65,16 +66,11 @@ class AtlasClassifier(InversionClassifier):
                 self._charts = Charts(len(self.classes), *parts).orthogonalised()
         return self._charts
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _forget_charts(self, _: object) -> None:
         self._charts = None
-        return super()._apply(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._charts = None
-        super()._load_from_state_dict(*args, **kwargs)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        return {"curve": asdict(self.curve)}, self.state_dict()
+        return {"curve": asdict(self.encoder)}, self.state_dict()
 
     @classmethod
     def restore(
@@ -91,7 +87,7 @@ class AtlasClassifier(InversionClassifier):
         return max(32, _CHUNK_ELEMENTS // max(self.charts.offsets.numel(), len(self.charts.mean)))
 
     def query(self, x: Tensor) -> Tensor:
-        return self.curve(x)
+        return self.encoder(x)
 
     def losses(self, x: Tensor) -> Tensor:
         charts = self.charts
@@ -113,7 +109,7 @@ class AtlasClassifier(InversionClassifier):
     def _leading_losses(self, x: Tensor, places: int) -> Tensor:
         charts, losses = self.charts, None
         if len(x) >= _SHORTLIST_IMAGES:
-            points, lengths = self._by_chunk(x, self._placed, _SHORTLIST_IMAGES)
+            points, lengths = self._by_chunk(x, self._coordinates, _SHORTLIST_IMAGES)
             if self._shortlist is None or self._shortlist[0] is not charts:
                 self._shortlist = charts, Shortlist.suited_to(charts, points[:32])
             if shortlist := self._shortlist[1]:
@@ -122,7 +118,7 @@ class AtlasClassifier(InversionClassifier):
             return self._by_chunk(x, lambda part: [self.losses(part)])[0]
         return losses.add_(lengths.square()[:, None])
 
-    def _placed(self, x: Tensor) -> list[Tensor]:
+    def _coordinates(self, x: Tensor) -> list[Tensor]:
         """The coordinates `[N, D]` of `query` images, and their distances `[N]` from the mean."""
         centred = x.flatten(1) - self.charts.mean
         return [self.charts.to_basis(centred), torch.linalg.vector_norm(centred, dim=1)]
@@ -137,12 +133,12 @@ class AtlasClassifier(InversionClassifier):
         along = projected[:, :-1].gather(2, chosen[:, None].expand(-1, charts.rank, -1)).mT
         latents = along * ((1 - charts.sigma_squared[chosen]) / PRIOR_WEIGHT).sqrt()
         losses = least + centred.square_().sum(1, keepdim=True)
-        return Inversion(losses, latents, self._draw(chosen, along))
+        return Inversion(losses, latents, self._decode(chosen, along))
 
-    def _draw(self, chosen: Tensor, along: Tensor) -> Tensor:
+    def _decode(self, chosen: Tensor, along: Tensor) -> Tensor:
         """The images μ + Wᵀ `along [..., r]` on the `chosen [...]` charts."""
         charts = self.charts
-        points = charts.centres[chosen] + combine_rows(charts, chosen, along)
+        points = charts.centres[chosen] + charts.combine(chosen, along)
         return charts.to_pixels(points).add_(charts.mean).unflatten(-1, self.input_shape)
 
     def generate(self, labels: Tensor, seed: int = 0) -> Tensor:
@@ -151,38 +147,61 @@ class AtlasClassifier(InversionClassifier):
         chosen += labels.to(self.device) * charts.per_class
         latents = torch.randn(len(labels), charts.rank, generator=random).to(self._anchor)
         along = latents * (PRIOR_WEIGHT / (1 - charts.sigma_squared[chosen])).sqrt()
-        return self._draw(chosen, along).clamp(0, 1)
+        return self._decode(chosen, along).clamp(0, 1)
 
     @property
     def has_proofs(self) -> bool:
         return True
 
-    def certify(self, x: Tensor, threat: str | Threat) -> Tensor:
-        """bool `[N]`: True only where no image in [0, 1] within `threat` of x gets another label.
+    def proves(self, threat: str | Threat) -> bool:
+        """Whether the model has a proof for `threat`, which may be a bare norm such as `l2`."""
+        return _kind(threat) in PROVERS and self.encoder.is_pixelwise
 
-        The label is this model's prediction, right or wrong. False means "not proved".
-        """
-        parsed = Threat.parse(threat)
-        return self._prove(x, parsed.norm, lambda prover: prover.certify(parsed.radius))
+    def certify(self, x: Tensor, threat: str | Threat) -> Tensor:
+        """bool `[N]`: the `proved` of the `certificate` for `threat`."""
+        return self.certificate(x, Threat.parse(threat)).proved
 
     def radius(self, x: Tensor, norm: str = "l2") -> Tensor:
-        """`[N]`: the largest radius in `norm` at which the guarantee of `certify` is proved."""
-        return self._prove(x, Threat.kind(norm).norm, Prover.radius)
+        """`[N]`: the `radii` of the `certificate` for `norm`."""
+        return self.certificate(x, Threat.kind(norm).norm).radii
 
-    def _prove(self, x: Tensor, norm: str, ask: Callable[[Prover], Tensor]) -> Tensor:
+    def certificate(self, x: Tensor, threat: str | Threat) -> Certificate:
+        """Prove that no image in [0, 1] near to each of `x` gets another label.
+
+        Args:
+            x: Images `[N, C, H, W]` in [0, 1].
+            threat: A threat to prove, or a bare norm in which to find the largest radius.
+
+        Returns:
+            For each image, its label and what was proved.
+
+        Raises:
+            Error: The images or the threat are not valid, or the model has no such proof.
+        """
+        kind, charts = _kind(threat), self.charts.with_float64
+        require(self.proves(threat), f"this model has no proof for {kind.norm}")
+        require(
+            is_exact(self.device),
+            "proofs need true float32 products, which the environment has switched off: "
+            "unset NVIDIA_TF32_OVERRIDE and any ONEDNN_ or DNNL_DEFAULT_FPMATH_MODE",
+        )
+        radius = Threat.parse(threat).radius if ":" in str(threat) else None
+
         def prove(part: Tensor) -> list[Tensor]:
-            require(
-                is_exact(self.device),
-                "proofs need true float32 products, which the environment has switched off: "
-                "unset NVIDIA_TF32_OVERRIDE and any ONEDNN_ or DNNL_DEFAULT_FPMATH_MODE",
-            )
-            charts, inside = self.charts.with_float64, part.clamp(0, 1)
-            proved = ask(Prover(charts, self.curve, norm, inside.flatten(1).to(charts.mean)))
-            proved = proved.to(part.device)
+            inside = part.clamp(0, 1)
+            prover = PROVERS[kind](charts, self.encoder, inside.to(charts.mean))
+            found = prover.radius() if radius is None else prover.certify(radius)
+            defended = cast(Tensor, prover.labels).to(part.device)
             # A proof covers [0, 1], and an image just outside it may have another label.
-            if not torch.equal(inside, part):
-                proved *= self.predict(inside) == self.predict(part)
-            return [proved]
+            labels = defended if torch.equal(inside, part) else self.predict(part)
+            return [labels, found.to(part) * (labels == defended)]
 
-        width = max(len(self.charts.centres), math.prod(self.input_shape))
-        return self._by_chunk(self._checked(x), prove, max(32, _PROOF_ELEMENTS // width))[0]
+        size = max(32, _PROOF_ELEMENTS // max(len(charts.centres), len(charts.mean)))
+        labels, found = self._by_chunk(self._checked(x), prove, size)
+        return Certificate(
+            labels, found > 0, found if radius is None else found * radius, kind.norm
+        )
+
+
+def _kind(threat: str | Threat) -> type[Threat]:
+    return Threat.kind(str(threat).partition(":")[0])

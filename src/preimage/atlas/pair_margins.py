@@ -13,12 +13,12 @@ from preimage.atlas.chart_rows import chosen_rows, gather
 from preimage.atlas.charts import Charts
 
 
-def _score(projected: Tensor) -> Tensor:
+def score(projected: Tensor) -> Tensor:
     return projected[..., -1] - projected[..., :-1].square().sum(-1)
 
 
 def _half_slope(projected: Tensor) -> Tensor:
-    """Half the derivative of `_score`."""
+    """Half the derivative of `score`."""
     return functional.pad(-projected[..., :-1], (0, 1), value=0.5)
 
 
@@ -32,13 +32,9 @@ class Projections:
     """`[B, M, T, r + 1]`."""
 
     @property
-    def own_scores(self) -> Tensor:
-        return _score(self.own)
-
-    @property
     def margins(self) -> Tensor:
         """`[B, M, T]`: Δ, the rival's loss less each own chart's."""
-        return _score(self.rival)[..., None] - self.own_scores
+        return score(self.rival)[..., None] - score(self.own)
 
 
 class PairMargins:
@@ -52,8 +48,7 @@ class PairMargins:
 
     def at(self, points: Tensor) -> Projections:
         """Each pair at its own point, `[B, M, D]`."""
-        (projections,) = self.at_each(points[:, :, None])
-        return projections
+        return self.at_each(points[:, :, None])[0]
 
     def at_each(self, points: Tensor) -> list[Projections]:
         """Each pair at L points, `[B, M, L, D]`."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from preimage.runtime.kernels import linear
+from preimage.runtime.kernels import linear, nearest_other
 from preimage.runtime.seeds import generator_for
 
 _PROBE_IMAGES = 4000
@@ -67,10 +67,8 @@ def _symmetric_classes(images: Tensor, labels: Tensor, classes: int) -> Tensor:
     flat = images.flatten(1)
 
     def nearest(queries: Tensor) -> tuple[Tensor, Tensor]:
-        squared = flat.square().sum(1)
-        distances = linear(queries.flatten(1), -2 * flat, squared).fill_diagonal_(torch.inf)
-        least, index = distances.min(1)
-        each = torch.stack([least + squared, (labels[index] == labels).float()], 1)
+        least, index = nearest_other(queries.flatten(1), flat)
+        each = torch.stack([least + flat.square().sum(1), (labels[index] == labels).float()], 1)
         totals = flat.new_zeros(classes, 2).index_add_(0, labels, each)
         return totals[:, 0], totals[:, 1]
 

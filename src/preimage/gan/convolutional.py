@@ -53,5 +53,4 @@ class PaperCritic(nn.Module):
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
         one_hot = functional.one_hot(labels, self.classes).to(images.dtype)
         features = [self.from_image(2 * images - 1).flatten(1), self.from_class(one_hot)]
-        scores: Tensor = self.score(torch.cat(features, 1))
-        return scores[:, 0]
+        return self.score(torch.cat(features, 1))[:, 0]

@@ -52,8 +52,7 @@ class DenseCritic(nn.Module):
         self.score = Linear(width // 2, 1)
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
-        scores: Tensor = self.score(self.hidden(2 * images.flatten(1) - 1, labels))
-        return scores[:, 0]
+        return self.score(self.hidden(2 * images.flatten(1) - 1, labels))[:, 0]
 
 
 class Encoder(nn.Module):

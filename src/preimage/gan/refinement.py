@@ -6,8 +6,7 @@ from torch.nn import functional
 
 from preimage.data.augmentation import Augmentation
 from preimage.gan.dense import Encoder
-from preimage.inversion.objective import objective
-from preimage.inversion.problem import Generate
+from preimage.inversion.objective import Generate, objective
 from preimage.runtime.kernels import low_precision
 from preimage.runtime.training_loop import Run, adam, descend, fit, one_cycle
 
@@ -27,24 +26,6 @@ def _candidate_classes(labels: Tensor, classes: int) -> Tensor:
 def _with_noise(images: Tensor) -> Tensor:
     level = 0.4 * torch.rand(len(images), 1, 1, 1, device=images.device)
     return (images + level * torch.randn_like(images)).clamp(0, 1)
-
-
-def _losses(
-    generator: Generate, x: Tensor, latents: Tensor, labels: Tensor, weight: float
-) -> Tensor:
-    """The objective `[N, k]` at `latents [N, k, d]` and `labels [N, k]`."""
-    with low_precision(x.device):
-        generated = generator(latents.flatten(0, 1), labels.flatten())
-    return objective(x[:, None], generated.unflatten(0, labels.shape), latents, weight)
-
-
-def _variational_loss(
-    generator: nn.Module, x: Tensor, latents: Tensor, spreads: Tensor, labels: Tensor, weight: float
-) -> Tensor:
-    """The objective under noise on z, less the noise's entropy: a conditional VAE's loss."""
-    noisy = latents + spreads * torch.randn_like(spreads)
-    entropy = 2 * weight * spreads.log().sum(-1)
-    return (_losses(generator, x, noisy, labels, weight) - entropy).mean()
 
 
 def refine(
@@ -70,8 +51,13 @@ def refine(
     fixed = {name: weight.detach() for name, weight in generator.named_parameters()}
 
     def fixed_generator(latents: Tensor, labels: Tensor) -> Tensor:
-        generated: Tensor = torch.func.functional_call(generator, fixed, (latents, labels))
-        return generated
+        return torch.func.functional_call(generator, fixed, (latents, labels))
+
+    def losses_of(generate: Generate, x: Tensor, latents: Tensor, labels: Tensor) -> Tensor:
+        """The objective `[N, k]` at `latents [N, k, d]` and `labels [N, k]`."""
+        with low_precision(x.device):
+            generated = generate(latents.flatten(0, 1), labels.flatten())
+        return objective(x[:, None], generated.unflatten(0, labels.shape), latents, prior_weight)
 
     def step(batch: Tensor, done: float) -> Tensor:
         # Noisy copies teach only the encoder: the generator never sees a perturbed image.
@@ -82,38 +68,21 @@ def refine(
         candidates = _candidate_classes(own, classes)
         with low_precision(x.device):
             latents, spreads = encoder(x, candidates)
-        losses = _losses(fixed_generator, x, latents, candidates, prior_weight)
+        losses = losses_of(fixed_generator, x, latents, candidates)
         loss = _RIVAL_SHARE * losses.sum(1).mean() + losses[count:, 0].sum() / count
-        loss = loss + _variational_loss(
-            generator,
-            clean,
-            latents[:count, :1],
-            spreads[:count, :1],
-            candidates[:count, :1],
-            prior_weight,
-        )
+        # A conditional VAE's loss: the objective under noise on z, less the noise's entropy.
+        spreads = spreads[:count, :1]
+        drawn = latents[:count, :1] + spreads * torch.randn_like(spreads)
+        entropy = 2 * prior_weight * spreads.log().sum(-1)
+        loss = loss + (losses_of(generator, clean, drawn, candidates[:count, :1]) - entropy).mean()
         if contrast and classes > 1:
             nearest = losses[:count].detach().index_fill(1, own.new_zeros(1), -torch.inf)
             chosen = nearest.topk(min(classes, 1 + _RIVALS), largest=False).indices
-            rows = torch.arange(count, device=x.device)[:, None]
-            close = _losses(
-                generator,
-                clean,
-                latents.detach()[rows, chosen],
-                candidates[rows, chosen],
-                prior_weight,
-            )
+            index = torch.arange(count, device=x.device)[:, None], chosen
+            close = losses_of(generator, clean, latents.detach()[index], candidates[index])
             mistake = -functional.log_softmax(-close / _TEMPERATURE, 1)[:, 0].mean()
             loss = loss + contrast * _TEMPERATURE * mistake
         return descend(optimizer, loss, one_cycle(done))
 
-    fit(
-        "encoder" if contrast is None else "refine",
-        step,
-        both,
-        [optimizer],
-        examples=len(images),
-        batch_size=BATCH_SIZE,
-        steps=steps,
-        run=run,
-    )
+    sizes = {"examples": len(images), "batch_size": BATCH_SIZE, "steps": steps}
+    fit("encoder" if contrast is None else "refine", step, both, [optimizer], **sizes, run=run)

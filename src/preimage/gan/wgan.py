@@ -16,8 +16,7 @@ def gradient_penalty(critic: nn.Module, real: Tensor, fake: Tensor, labels: Tens
     between = torch.lerp(real, fake, share).requires_grad_()
     (slope,) = torch.autograd.grad(critic(between, labels).sum(), between, create_graph=True)
     # The paper's pixels span [-1, 1], where every slope is half of ours.
-    penalty: Tensor = (slope.flatten(1).norm(dim=1) / 2 - 1).square().mean()
-    return penalty
+    return (slope.flatten(1).norm(dim=1) / 2 - 1).square().mean()
 
 
 def train_wgan(
@@ -34,8 +33,7 @@ def train_wgan(
 
     def generate(classes: Tensor) -> Tensor:
         latents = torch.randn(len(classes), settings.latent_size, device=device)
-        fake: Tensor = generator(latents, classes).float()
-        return fake
+        return generator(latents, classes).float()
 
     def step(batch: Tensor, done: float) -> Tensor:
         rate = min(1, 2 * (1 - done)) if settings.rate_decays else 1
@@ -52,13 +50,15 @@ def train_wgan(
         return descend(for_generator, loss, rate)
 
     batch_size = settings.batch_size * settings.critic_steps
+    steps = steps_for(settings.epochs, len(images), batch_size)
+    both, optimizers = nn.ModuleList([generator, critic]), [for_generator, for_critic]
     fit(
         "wgan",
         step,
-        nn.ModuleList([generator, critic]),
-        [for_generator, for_critic],
+        both,
+        optimizers,
         examples=len(images),
         batch_size=batch_size,
-        steps=steps_for(settings.epochs, len(images), batch_size),
+        steps=steps,
         run=run,
     )

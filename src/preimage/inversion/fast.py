@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from preimage.errors import require
+from preimage.inversion.objective import Problem
 from preimage.inversion.paper import best_start
-from preimage.inversion.problem import Problem
 
 _LONGEST_STEP = 2.0
 
@@ -39,18 +39,18 @@ class FastSolver:
         latents = starts.reshape(-1, size).clone()
         losses = problem.losses(x[images], latents, labels).nan_to_num(torch.inf)
 
-        def hopeful(rows: Tensor, step: int) -> Tensor:
+        def contenders(rows: Tensor, step: int) -> Tensor:
             lead = losses.view(count, -1).amin(1)[images[rows]]
             hope = self.hope * (1 - step / (self.steps + 1)) ** 2
             return (losses[rows] * (1 - hope) <= lead).nonzero()[:, 0]
 
-        rows = hopeful(rows, 0)
-        search = _Bfgs(problem, x[images[rows]], latents[rows], labels[rows])
-        search.begin(spreads.reshape(-1, size)[rows])
+        rows = contenders(rows, 0)
+        spreads = spreads.reshape(-1, size)[rows]
+        search = _Bfgs(problem, x[images[rows]], latents[rows], labels[rows], spreads)
         for step in range(1, self.steps + 1):
             search.step()
             losses[rows], latents[rows] = search.losses, search.latents
-            if len(kept := hopeful(rows, step)) < len(rows):
+            if len(kept := contenders(rows, step)) < len(rows):
                 rows = rows[kept]
                 search.keep(kept)
         return best_start(losses.view(starts.shape[:3]), latents.view(starts.shape))
@@ -59,12 +59,10 @@ class FastSolver:
 class _Bfgs:
     """BFGS on every row at once. A step that does not help is shortened, so no loss ever rises."""
 
-    def __init__(self, problem: Problem, x: Tensor, latents: Tensor, labels: Tensor) -> None:
-        self.problem, self.x, self.latents, self.labels = problem, x, latents, labels
-        self.losses, self.gradients = problem.losses_and_gradients(x, latents, labels)
+    def __init__(self, problem: Problem, x: Tensor, z: Tensor, c: Tensor, spreads: Tensor) -> None:
+        self.problem, self.x, self.latents, self.labels = problem, x, z, c
+        self.losses, self.gradients = problem.losses_and_gradients(x, z, c)
         self.lengths = torch.ones_like(self.losses)
-
-    def begin(self, spreads: Tensor) -> None:
         # At a variational optimum, the squared spreads are the inverse of the Hessian's diagonal.
         self.inverse_hessians = torch.diag_embed(spreads.square())
 
@@ -83,13 +81,15 @@ class _Bfgs:
         tried = self.latents + move
         losses, gradients = self.problem.losses_and_gradients(self.x, tried, self.labels)
 
-        turn = gradients - self.gradients
-        curvature = (move * turn).sum(1, keepdim=True)
+        change = gradients - self.gradients
+        curvature = (move * change).sum(1, keepdim=True)
         is_convex = curvature > 0.02 * move.square().sum(1, keepdim=True) + 1e-30
         inverse = curvature.reciprocal().where(is_convex, 0)
-        turn = turn.where(is_convex, 0)
-        bent = self._apply(turn)
-        other = inverse * ((1 + inverse * (turn * bent).sum(1, keepdim=True)) / 2 * move - bent)
+        change = change.where(is_convex, 0)
+        scaled = self._apply(change)
+        other = inverse * (
+            (1 + inverse * (change * scaled).sum(1, keepdim=True)) / 2 * move - scaled
+        )
         self.inverse_hessians.baddbmm_(torch.stack([move, other], 2), torch.stack([other, move], 1))
 
         is_better = losses <= self.losses

@@ -12,9 +12,8 @@ from preimage.data.pictures.preparation import Preparation
 from preimage.errors import Error, first_line, require
 from preimage.inversion.classifier import Inversion, InversionClassifier
 from preimage.inversion.fast import FastSolver
-from preimage.inversion.objective import PAPER_BETA, objective, prior_weight
+from preimage.inversion.objective import PAPER_BETA, Problem, objective, prior_weight
 from preimage.inversion.paper import PaperSolver
-from preimage.inversion.problem import Problem
 from preimage.runtime.seeds import generator_for
 
 Solver = FastSolver | PaperSolver
@@ -89,8 +88,7 @@ class IterativeClassifier(InversionClassifier):
 
     def decode(self, latents: Tensor, labels: Tensor) -> Tensor:
         """`G(z, c)`: `[M, C, H, W]`, differentiable in `latents [M, d]`."""
-        images: Tensor = self.generator(latents, labels)
-        return images.reshape(-1, *self.input_shape)
+        return self.generator(latents, labels).reshape(-1, *self.input_shape)
 
     def generate(self, labels: Tensor, seed: int = 0) -> Tensor:
         latents = torch.randn(len(labels), self.latent_size, generator=generator_for(seed))
@@ -145,9 +143,21 @@ def wrap(
     solver: str | Solver = "fast",
     **solver_settings: Any,
 ) -> IterativeClassifier:
-    """A classifier from your own `generator(z [M, latent_size], c [M]) -> [M, C, H, W]`.
+    """A classifier that inverts your own generator.
 
-    z is standard normal, c holds class indices, and the images lie in [0, 1].
+    Args:
+        generator: `(z [M, latent_size], c [M]) -> [M, C, H, W]` in [0, 1], for standard normal z.
+        latent_size: The length of z.
+        classes: Their names or their number; c holds their indices.
+        encoder: Gives the fast solver its starts, as `IterativeClassifier` describes.
+        solver: `fast`, `paper` or a solver.
+        solver_settings: `steps`, `starts`, `beta` and `seed`.
+
+    Returns:
+        The classifier, in eval mode.
+
+    Raises:
+        Error: The generator fails, or its output or a setting is not valid.
     """
     require(isinstance(generator, nn.Module), "the generator must be a torch.nn.Module")
     require(0 < latent_size <= _MAX_LATENT_SIZE, f"latent_size must be 1 to {_MAX_LATENT_SIZE}")

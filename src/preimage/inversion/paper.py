@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from preimage.errors import require
-from preimage.inversion.problem import Problem
+from preimage.inversion.objective import Problem
 
 
 @dataclass(frozen=True)

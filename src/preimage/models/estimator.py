@@ -86,10 +86,8 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _scores(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        scores: Tensor = self.model_(
-            self._images(validate_data(self, X, allow_nd=True, reset=False))
-        )
-        return scores.double()
+        images = self._images(validate_data(self, X, allow_nd=True, reset=False))
+        return self.model_(images).double()
 
     def decision_function(self, X: Any) -> Array:
         """Minus each class's inversion loss; with two classes, the second's lead."""
@@ -98,8 +96,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         winners = self._scores(X).argmax(1).numpy()
-        labels: Array = self.classes_[winners]
-        return labels
+        return self.classes_[winners]
 
     def predict_proba(self, X: Any) -> Array:
         """Calibrated by a temperature that was fitted on held-out training images."""

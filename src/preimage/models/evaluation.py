@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from preimage.atlas.model import AtlasClassifier
 from preimage.data.reader import read
 from preimage.errors import Error, require
 from preimage.inversion.classifier import InversionClassifier
@@ -63,15 +64,27 @@ def evaluate(
     curve: bool = False,
     progress: bool = False,
 ) -> Evaluation:
-    """Measure `model` on `data`, which is anything that `read` takes.
+    """Measure a model's accuracy, and its certified accuracy where it has a proof.
 
-    `threat` defaults to the one that the model was trained for. `curve` also finds each image's
-    proved radius in that norm, for `Evaluation.plot`.
+    Args:
+        model: A model, its file or a bundled name.
+        data: Anything that `read` takes.
+        threat: By default, the one that the model was trained for.
+        curve: Whether to find each image's proved radius too, for `Evaluation.plot`.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The figures, with each image's scores and prediction.
+
+    Raises:
+        Error: The model, data or threat is not valid, or a `curve` cannot be proved.
     """
     model = as_model(model)
     named = threat or model.record.get("threat")
     parsed = Threat.parse(named) if named else None
-    provable = parsed if model.has_proofs else None
+    provable = (
+        parsed if isinstance(model, AtlasClassifier) and parsed and model.proves(parsed) else None
+    )
     require(provable or not curve, "only an atlas model has proved radii to plot")
     data = read(data, like=model)
     require(len(data), "there are no images to evaluate")

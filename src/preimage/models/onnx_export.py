@@ -54,7 +54,7 @@ def export(model: InversionClassifier | PathLike, path: PathLike) -> None:
         import onnxscript  # noqa: F401
     check_writable(path, [model], is_onnx_export)
     tensors = {name: weight.float().cpu() for name, weight in source.state_dict().items()}
-    atlas = AtlasClassifier(tensors, source.curve, source.classes, source.preparation)
+    atlas = AtlasClassifier(tensors, source.encoder, source.classes, source.preparation)
     atlas.unfamiliar_above = source.unfamiliar_above
     example = torch.zeros(2, *atlas.input_shape)
     atlas(example)  # What the charts cache must be computed now, to be stored as constants.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from preimage.atlas.model import AtlasClassifier
+from preimage.atlas.proofs import PROVERS
 from preimage.atlas.settings import AtlasSettings
 from preimage.atlas.training.trainer import train_atlas
 from preimage.data.dataset import Data, digest
@@ -42,12 +42,24 @@ def train(
     device: str | torch.device = "cpu",
     **settings: Any,
 ) -> InversionClassifier:
-    """Train a classifier on `data`, which is anything that `read` takes.
+    """Train a classifier.
 
-    An atlas is trained to be proved safe within `threat`; without one, it takes an L2 margin from
-    the data. `settings` are the fields of `AtlasSettings` or `GanSettings`. Given a `checkpoints`
-    folder, a stopped run goes on when it is called again. `model.record["held_out"]` holds the
-    figures on images that were kept out of training.
+    Args:
+        data: Anything that `read` takes.
+        threat: What an atlas is trained to be proved safe within; by default an L2 margin.
+        generator: `atlas` or `gan`.
+        seed: Of every random choice.
+        preset: A GAN's starting settings, `default` or `paper`.
+        checkpoints: A folder, from which a stopped run goes on when it is called again.
+        progress: Whether to show a progress bar.
+        device: Where to train.
+        settings: Fields of `AtlasSettings` or `GanSettings`.
+
+    Returns:
+        The model. `model.record["held_out"]` has its figures on images kept out of training.
+
+    Raises:
+        Error: The data or a setting is not valid, or the generator cannot train for the threat.
     """
     data = read(data)
     data = replace(data, images=data.images.detach(), labels=data.labels.cpu())
@@ -59,12 +71,29 @@ def train(
     parsed = None if threat is None else Threat.parse(threat)
     require(not parsed or parsed.radius > 0, "to train for a threat, its radius must be above 0")
     require(not parsed or generator == "atlas", "only the atlas generator trains for a threat")
+    trainable = [kind for kind, prover in PROVERS.items() if prover.is_trainable]
+    require(
+        not parsed or type(parsed) in trainable,
+        f"an atlas cannot be trained for {parsed}: train for "
+        f"{' or '.join(kind.norm for kind in trainable)}, then evaluate at {parsed}",
+    )
     where, folder = parse_device(device), None if checkpoints is None else Path(checkpoints)
 
     def fit_to(part: Data) -> InversionClassifier:
         run = Run(seed, digest(part.images, part.labels), folder, progress=progress)
+        part = replace(part, images=part.images.float().to(where), labels=part.labels.to(where))
+        model: InversionClassifier
         with torch.inference_mode(False), torch.autocast(where.type, enabled=False):
-            return _fit(part, parsed, chosen, run, where)
+            if isinstance(chosen, AtlasSettings):
+                model = train_atlas(part, parsed, chosen, run)
+            else:
+                model = GanClassifier(chosen, part.classes, part.preparation)
+                networks = train_gan(part.images, part.labels, len(part.classes), chosen, run)
+                model.generator, model.encoder = networks
+                model.record = {"settings": asdict(chosen), "threat": None}
+            # Float16 halves the file. Rounding now makes the saved model the measured one.
+            model.load_state_dict({name: w.half() for name, w in model.state_dict().items()})
+            return model.requires_grad_(False).to(where).eval()
 
     rest, held_out = data.hold_out(min(_MAX_HELD_OUT, max(1, len(data) // 6)), seed)
     model = fit_to(rest)
@@ -86,30 +115,7 @@ def _settings(generator: str, preset: str, given: dict[str, Any]) -> AtlasSettin
         not (unknown := [name for name in given if name not in known]),
         f"the {generator} generator has no setting {', '.join(unknown)}; it has {', '.join(known)}",
     )
-    settings: AtlasSettings | GanSettings = replace(presets[preset], **given)
-    return settings
-
-
-def _fit(
-    data: Data,
-    threat: Threat | None,
-    settings: AtlasSettings | GanSettings,
-    run: Run,
-    device: torch.device,
-) -> InversionClassifier:
-    images, labels = data.images.float().to(device), data.labels.to(device)
-    model: InversionClassifier
-    if isinstance(settings, GanSettings):
-        model = GanClassifier(settings, data.classes, data.preparation)
-        model.generator, model.encoder = train_gan(images, labels, len(data.classes), settings, run)
-        model.record = {"settings": asdict(settings), "threat": None}
-    else:
-        atlas = train_atlas(images, labels, len(data.classes), threat, settings, run)
-        model = AtlasClassifier(atlas.tensors, atlas.curve, data.classes, data.preparation)
-        model.record = {"settings": asdict(atlas.settings), "threat": str(atlas.threat)}
-    # Rounding to float16 halves the file. Doing it now makes the saved model the measured one.
-    model.load_state_dict({name: w.half().float() for name, w in model.state_dict().items()})
-    return model.requires_grad_(False).to(device).eval()
+    return replace(presets[preset], **given)
 
 
 def _measure(model: InversionClassifier, held_out: Data) -> tuple[dict[str, Any], float]:

@@ -121,8 +121,7 @@ def parse_device(device: str | torch.device) -> torch.device:
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return product
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -136,32 +135,45 @@ class _OneDnnLinear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
         return (
-            linear(grad, weight.T) if for_x else None,
-            linear(grad.T, x.T) if for_weight else None,
+            _product(grad, weight.T) if for_x else None,
+            _product(grad.T, x.T) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x [M, K] @ weight [N, K].T + bias`, at the precision of its arguments.
+    """`x [M, K] @ weight [N, K].T + bias`, at the precision of its arguments."""
+    if torch.compiler.is_compiling() or (rows := x.shape[0]) < _ONEDNN_MIN_ROWS or not x.is_cpu:
+        return functional.linear(x, weight, bias)
+    # oneDNN caches a kernel of 0.6 MB for each shape, and proofs make new shapes without end. Its
+    # own limit is for the whole process, so the rows are padded to eight sizes an octave instead.
+    padding = -rows % max(8, 2 ** rows.bit_length() // 16)
+    if not padding or weight.requires_grad:
+        return _product(x, weight, bias)
+    return _product(torch.cat([x, x[:padding].detach()]), weight, bias)[:rows]
 
-    PyTorch sends float32 products to MKL, which runs at under half of oneDNN's speed on AMD.
-    """
-    if (
-        torch.compiler.is_compiling()
-        or x.shape[0] < _ONEDNN_MIN_ROWS
-        or x.dtype != torch.float32
-        or not (x.is_cpu and _has_onednn() and weight.numel())
-        or not is_exact(x.device, _onednn_linear)
-        or torch.is_autocast_enabled("cpu")
-    ):
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """PyTorch's public calls reach only half of oneDNN's float32 speed on AMD."""
+    is_plain = x.dtype == torch.float32 and weight.numel() and not torch.is_autocast_enabled("cpu")
+    if not (is_plain and _has_onednn() and is_exact(x.device, _onednn_linear)):
         return functional.linear(x, weight, bias)
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        product: Tensor = _OneDnnLinear.apply(x, weight, bias)
-        return product
+        return _OneDnnLinear.apply(x, weight, bias)
     return _onednn_linear(x, weight, bias)
+
+
+def distances(queries: Tensor, points: Tensor) -> Tensor:
+    """Squared distances `[Q, P]`, less each query's own squared length."""
+    return linear(queries, -2 * points, points.square().sum(1))
+
+
+def nearest_other(queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The least of the `distances` from query i to the points but point i, and its index."""
+    least, index = distances(queries, points).fill_diagonal_(torch.inf).min(1)
+    return least, index
 
 
 class Linear(torch.nn.Linear):

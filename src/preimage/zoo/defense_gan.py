@@ -7,8 +7,8 @@ from preimage.errors import require
 from preimage.gan.settings import GanSettings
 from preimage.gan.training import train_gan
 from preimage.inversion.classifier import Inversion
+from preimage.inversion.objective import Problem
 from preimage.inversion.paper import best_start
-from preimage.inversion.problem import Problem
 from preimage.runtime.kernels import InPrecision, fast_dtype
 from preimage.runtime.seeds import generator_for
 from preimage.zoo.build_context import BuildContext

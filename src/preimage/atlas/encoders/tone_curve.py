@@ -4,15 +4,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from preimage.atlas.encoders.base import Encoder
 from preimage.errors import require
 
 
 @dataclass(frozen=True)
-class ToneCurve:
+class ToneCurve(Encoder):
     """0 up to `low`, 1 from `high`, and a straight line between them."""
 
     low: float = 0.0
     high: float = 1.0
+    is_pixelwise = True
 
     def __post_init__(self) -> None:
         require(
@@ -28,6 +30,5 @@ class ToneCurve:
         return x if self.slope == 1 else ((x - self.low) * self.slope).clamp(0, 1)
 
     def box(self, x: Tensor, radius: Tensor | float) -> tuple[Tensor, Tensor]:
-        """The centre and half-widths of the box that an L∞ threat becomes behind the curve."""
         low, high = self((x - radius).clamp(min=0)), self((x + radius).clamp(max=1))
         return (low + high) / 2, (high - low) / 2

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from preimage.atlas.pair_margins import first_shares, into_ball, shift_shares
-from preimage.atlas.proofs.pairs import Pairs
+from preimage.atlas.proofs.prover import Pairs, Prover
+from preimage.atlas.proofs.quick_bounds import Screen
 
 # Own charts in play, and rounds of search. Most pairs are settled by the first stage.
 _STAGES = ((1, 1), (1, 3), (4, 12))
@@ -14,14 +15,23 @@ _SEARCH_STAGES = ((1, 6), (4, 12))
 _CONVEXITY = 0.02
 
 
-def holds(pairs: Pairs, radius: Tensor, *, thorough: bool = True) -> Tensor:
-    """Whether each pair is proved safe within its `radius [P]`."""
-    return _reach(pairs, radius, radius, _STAGES if thorough else _STAGES[:-1], False) >= radius
+class L2Prover(Prover):
+    is_trainable, first_goal = True, None
 
+    def prepare(self, x: Tensor) -> None:
+        self.largest, self.stretch = self.pixels.shape[1] ** 0.5, self.encoder.slope
 
-def largest_radius(pairs: Pairs, start: Tensor, goal: Tensor) -> Tensor:
-    """The largest radius `[P]` that a search from `start` proves. It stops once past `goal`."""
-    return _reach(pairs, goal, torch.minimum(start.clamp(min=0.05), goal), _SEARCH_STAGES, True)
+    def screen(self, rows: slice, goal: Tensor, search: bool) -> tuple[Screen, Tensor]:
+        screen = self.screen_at(rows, self.pixels[rows], goal)
+        # A search reaches the largest radius that holds, where the crudest bound clears few rivals.
+        return screen, screen.radii(refined=384 if search else 32)
+
+    def holds(self, pairs: Pairs, goal: Tensor, search: bool) -> Tensor:
+        return _reach(pairs, goal, goal, _STAGES[:-1] if search else _STAGES, False) >= goal
+
+    def largest_radius(self, pairs: Pairs, quick: Tensor, goal: Tensor) -> Tensor:
+        start = torch.minimum(quick.clamp(min=0.05), goal)
+        return torch.maximum(_reach(pairs, goal, start, _SEARCH_STAGES, True), quick)
 
 
 def _reach(
@@ -36,17 +46,11 @@ def _reach(
         proved[left] = torch.maximum(proved[left], found)
         kept = (proved[left] < goal[left]).nonzero()[:, 0]
         if len(kept) and not moves and index == len(stages) - 2:
-            kept = kept[~_is_lost(pairs[kept], change[kept])]
+            kept = kept[~pairs[kept].are_lost((pairs.pixels + change)[kept])]
         if not len(kept):
             break
         left, pairs, change, trial = left[kept], pairs[kept], change[kept], trial[kept]
     return proved
-
-
-def _is_lost(pairs: Pairs, change: Tensor) -> Tensor:
-    """Whether the rival beats every own chart under `change`, so that no proof exists."""
-    points = pairs.charts.coordinates(pairs.pixels + change)
-    return pairs.pair_margins(pairs.own.shape[1]).at(points[:, None]).margins.amax((1, 2)) < 0
 
 
 def _search(
@@ -79,14 +83,16 @@ def _search(
         margin = (shares * margins).sum((1, 2)) - tolerance
         at_change = margin + multiplier * torch.linalg.vector_norm(change, dim=1).square()
         if own_count > 1 or index + 1 == rounds:
-            least = at_change + _largest_fall(change, gradient, low, high, multiplier, curvature)
+            least = at_change + _largest_decrease(
+                change, gradient, low, high, multiplier, curvature
+            )
             proved = torch.maximum(proved, (least / multiplier).clamp(min=0).sqrt())
         if goal is not None:
             trial = torch.minimum((at_change / multiplier).clamp(min=1e-6).sqrt(), limit)
     return torch.minimum(proved, limit), change, trial
 
 
-def _largest_fall(
+def _largest_decrease(
     change: Tensor, gradient: Tensor, low: Tensor, high: Tensor, weight: Tensor, curvature: Tensor
 ) -> Tensor:
     """A lower bound on how far Δ + λ‖δ‖² falls from `change` within the box, pixel by pixel."""

@@ -2,27 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from preimage.atlas.charts import Charts
 
 _OWN_CHARTS = 4
 _BOX_ELEMENTS = 200_000
 _TINY = 1e-12
-
-
-def combine_rows(charts: Charts, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Wᵀ `weights [..., r]` for the `chosen [...]` charts: `[..., D]`."""
-    if not charts.rank:
-        return weights.new_zeros(*chosen.shape, charts.centres.shape[1])
-    index = chosen.reshape(-1, 1) * charts.rank + torch.arange(charts.rank, device=chosen.device)
-    combined = functional.embedding_bag(
-        index,
-        charts.directions.flatten(0, 1),
-        per_sample_weights=weights.flatten(0, -2),
-        mode="sum",
-    )
-    return combined.unflatten(0, chosen.shape)
 
 
 class Screen:
@@ -46,8 +31,8 @@ class Screen:
         """`[N, T]`, the best own charts."""
         self.gaps = (scores - best.values[:, :1] - self.tolerance).clamp_(min=0)
         first = self.own[:, 0]
-        self.drawn = charts.centres[first] + combine_rows(
-            charts, first, self.along[self.each, :, first]
+        self.closest = charts.centres[first] + charts.combine(
+            first, self.along[self.each, :, first]
         )
         """`[N, D]`, the closest image on the first of them."""
 
@@ -61,12 +46,12 @@ class Screen:
         The `refined` nearest rivals get the tighter of two bounds.
         """
         charts, along, gaps = self.charts, self.along, self.gaps
-        # With u the drawn image, v = u − μ − Wᵀp, whose length needs only W(u − μ).
-        to_drawn = charts.project(self.drawn)
+        # With u the closest image, v = u − μ − Wᵀp, whose length needs only W(u − μ).
+        to_closest = charts.project(self.closest)
         overlap = self.squares.mul_(charts.sigma_squared.T).addcmul_(
-            along, to_drawn[:, :-1], value=-2
+            along, to_closest[:, :-1], value=-2
         )
-        slopes = self.drawn.square().sum(1, keepdim=True) + to_drawn[:, -1] + overlap.sum(1)
+        slopes = self.closest.square().sum(1, keepdim=True) + to_closest[:, -1] + overlap.sum(1)
         # Cancellation leaves ‖v‖² as uncertain as a loss is.
         slopes = slopes.clamp_(min=0) + self.tolerance
         divisor = slopes.sqrt() + (slopes + charts.curvature * gaps).sqrt()
@@ -77,9 +62,9 @@ class Screen:
         coarse, near = radii.topk(count, largest=False, sorted=False)
         by_row = near[:, None].expand(-1, charts.rank, -1)
         sigma_squared = charts.sigma_squared[near].mT.contiguous()
-        turned = to_drawn[:, :-1].gather(2, by_row) - sigma_squared * along.gather(2, by_row)
+        projected = to_closest[:, :-1].gather(2, by_row) - sigma_squared * along.gather(2, by_row)
         fine = _dual_radius(
-            gaps.gather(1, near), slopes.gather(1, near), turned.square_(), sigma_squared
+            gaps.gather(1, near), slopes.gather(1, near), projected.square_(), sigma_squared
         )
         return radii.scatter_(1, near, torch.maximum(coarse, fine))
 
@@ -87,12 +72,12 @@ class Screen:
         """`[N, G]`: each chart's gap, over the most that it can gain in the box of half-`widths`
         `[N, n]`. A chart with a ratio above 1 is proved to lose.
         """
-        charts, drawn = self.charts, self.charts.to_pixels(self.drawn)
+        charts, closest = self.charts, self.charts.to_pixels(self.closest)
         along, gains = self.along.permute(2, 0, 1).contiguous(), []
-        size = max(1, _BOX_ELEMENTS // drawn.numel())
+        size = max(1, _BOX_ELEMENTS // closest.numel())
         parts = (charts.pixel_centres, charts.pixel_directions, along)
         for centres, directions, weights in zip(*(part.split(size) for part in parts), strict=True):
-            slopes = centres[:, None] - drawn
+            slopes = centres[:, None] - closest
             if charts.rank:
                 slopes.baddbmm_(weights, directions)
             gains.append(slopes.abs_().mul_(widths).sum(2))
@@ -100,15 +85,15 @@ class Screen:
         return self._rivals_only(self.gaps / most.clamp(min=_TINY))
 
 
-def _dual_radius(gaps: Tensor, slopes: Tensor, turned: Tensor, sigma_squared: Tensor) -> Tensor:
+def _dual_radius(gaps: Tensor, slopes: Tensor, projected: Tensor, sigma_squared: Tensor) -> Tensor:
     """The Lagrangian bound, from Δ₀ and ‖v‖² `[N, M]`, and (w·v)² and σ² `[N, r, M]`."""
     floor = sigma_squared.amax(1) + 0.02
     divisor = gaps.clamp(min=1e-6)
     multiplier = torch.maximum(2 * slopes / divisor, floor)
     for _ in range(2):
         room = multiplier[:, None] - sigma_squared
-        terms = turned / room
+        terms = projected / room
         total = 2 * (slopes + terms.sum(1)) + multiplier * (terms / room).sum(1)
         multiplier = torch.maximum((multiplier * total / divisor).sqrt(), floor)
-    inner = slopes + (turned / (multiplier[:, None] - sigma_squared)).sum(1)
+    inner = slopes + (projected / (multiplier[:, None] - sigma_squared)).sum(1)
     return ((gaps - inner / multiplier) / multiplier).clamp_(min=0).sqrt_()

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from preimage.atlas.charts import Charts
 from preimage.atlas.encoders.tone_curve import ToneCurve
-from preimage.atlas.proofs.prover import Prover
+from preimage.atlas.proofs.l2 import L2Prover
 from preimage.atlas.settings import AtlasSettings
 from preimage.atlas.training.initialisation import first_charts, principal_components
 from preimage.errors import require
-from preimage.runtime.kernels import linear
+from preimage.runtime.kernels import nearest_other
 from preimage.runtime.seeds import generator_for
 from preimage.threats import L2, Threat
 
@@ -31,15 +31,14 @@ def _is_two_tone(pixels: Tensor) -> bool:
     return bool(((_sample(pixels) - 0.5).abs() > 0.4).float().mean() > 0.85)
 
 
-def is_scattered(pixels: Tensor, labels: Tensor) -> bool:
+def classes_overlap(pixels: Tensor, labels: Tensor) -> bool:
     """Whether an image's nearest neighbour is mostly of another class, as among photographs.
 
     Many small charts then only learn the training set by heart; one wide chart a class does better.
     """
     chosen = torch.randperm(len(pixels), generator=generator_for("scatter"))[:_SAMPLE]
     pixels, labels = pixels[chosen], labels[chosen]
-    distances = linear(pixels, -2 * pixels, pixels.square().sum(1)).fill_diagonal_(torch.inf)
-    return bool((labels[distances.argmin(1)] == labels).float().mean() < 0.5)
+    return bool((labels[nearest_other(pixels, pixels)[1]] == labels).float().mean() < 0.5)
 
 
 def training_threat(threat: Threat, spread: float) -> Threat:
@@ -52,9 +51,8 @@ def choose_curve(pixels: Tensor, threat: Threat | None) -> ToneCurve:
     if not threat or not threat.is_box or threat.radius >= 0.5:
         return ToneCurve()
     if _is_two_tone(pixels):
-        return ToneCurve(
-            threat.radius, min(max(threat.radius + 0.1, 0.55), 1 - threat.radius + 0.01)
-        )
+        high = min(max(threat.radius + 0.1, 0.55), 1 - threat.radius + 0.01)
+        return ToneCurve(threat.radius, high)
     if (_sample(pixels) < 0.02).float().mean() > 0.25:
         return ToneCurve(threat.radius, threat.radius + 0.3)
     return ToneCurve()
@@ -67,19 +65,18 @@ def starting_charts(
     classes: int,
     threat: Threat | None,
     given: AtlasSettings,
-    scattered: bool,
+    overlapping: bool,
 ) -> Charts:
     count, size = pixels.shape
     per_class = count // classes
     # Where every pixel can move, the L∞ bound is exact for points, and loose for flat charts.
     as_points = bool(threat and threat.is_box) and not _is_two_tone(pixels) and per_class >= 100
     pixels = curve(pixels)
-    if scattered and not as_points:
+    if overlapping and not as_points:
         wide = min(_WIDE_RANK, per_class // 8, size // 3)
         is_wide = wide > _RANK and given.rank is None and not given.charts
-        dimensions = given.dimensions or max(
-            _MOST_DIMENSIONS, wide * _WIDE_DIMENSIONS // _WIDE_RANK
-        )
+        enough = max(_MOST_DIMENSIONS, wide * _WIDE_DIMENSIONS // _WIDE_RANK)
+        dimensions = given.dimensions or enough
         given = replace(given, charts=1, rank=wide, dimensions=dimensions) if is_wide else given
     basis = None
     if (given.dimensions or (size if as_points else _LEAST_DIMENSIONS)) < size:
@@ -91,9 +88,8 @@ def starting_charts(
     if rank is None:
         rank = 0 if as_points else min(_RANK, max(per_class - 1, 0), dimensions // 3)
     rank = min(rank, dimensions)
-    charts = given.charts or max(
-        1, min(96, per_class // 20) if as_points else min(32, per_class // 40)
-    )
+    usual = min(96, per_class // 20) if as_points else min(32, per_class // 40)
+    charts = given.charts or max(1, usual)
     require(
         classes * charts * (rank + 1) * dimensions <= _MOST_WEIGHTS,
         f"that atlas has over {_MOST_WEIGHTS:,} weights: lower charts, rank or dimensions",
@@ -101,7 +97,7 @@ def starting_charts(
     return first_charts(pixels, labels, classes, charts, rank, basis)
 
 
-def natural_margin(charts: Charts, curved: Tensor) -> Threat:
+def default_threat(charts: Charts, curved: Tensor) -> Threat:
     """An L2 radius that most images can have: a little under the untrained atlas's median."""
-    radii = Prover(charts.orthogonalised(), ToneCurve(), "l2", _sample(curved, 200)).radius()
+    radii = L2Prover(charts.orthogonalised(), ToneCurve(), _sample(curved, 200)).radius()
     return L2(max(float(f"{0.75 * float(radii.median()):.2g}"), 0.01))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from preimage.atlas.charts import Charts
 from preimage.inversion.objective import PRIOR_WEIGHT
-from preimage.runtime.kernels import eigh, linear
+from preimage.runtime.kernels import distances, eigh, linear
 
 _PCA_IMAGES = 10_000
 _EXACT_PCA_PIXELS = 1024
@@ -50,15 +50,10 @@ def first_charts(
     return Charts(classes, mean, basis, torch.cat(centres), torch.cat(directions))
 
 
-def _distances(queries: Tensor, points: Tensor) -> Tensor:
-    """Squared distances `[Q, P]`, less each query's own squared length."""
-    return linear(queries, -2 * points, points.square().sum(1))
-
-
 def _kmeans(points: Tensor, count: int) -> Tensor:
     centres = points[torch.arange(count) % len(points)]
     for _ in range(_KMEANS_ROUNDS):
-        nearest = _distances(points, centres).argmin(1)
+        nearest = distances(points, centres).argmin(1)
         sizes = nearest.bincount(minlength=count)[:, None]
         sums = torch.zeros_like(centres).index_add_(0, nearest, points)
         centres = torch.where(sizes > 0, sums / sizes.clamp(min=1), centres)
@@ -68,7 +63,7 @@ def _kmeans(points: Tensor, count: int) -> Tensor:
 def _neighbours(points: Tensor, centres: Tensor, rank: int) -> Tensor:
     """`[K, M, D]`: the offsets from each centre to its nearest points."""
     count = min(len(points), max(len(points) // len(centres), 3 * rank))
-    return points[_distances(centres, points).topk(count, largest=False).indices] - centres[:, None]
+    return points[distances(centres, points).topk(count, largest=False).indices] - centres[:, None]
 
 
 def _pooled(centres: Tensor, spreads: list[Tensor]) -> Iterator[Tensor]:
@@ -80,7 +75,7 @@ def _pooled(centres: Tensor, spreads: list[Tensor]) -> Iterator[Tensor]:
     offsets = torch.cat([spread[:, torch.arange(size) % spread.shape[1]] for spread in spreads])
     count = max(1, min(_POOLED_IMAGES // size, len(centres) // 10))
     for part in centres.split(50):
-        yield offsets[_distances(part, centres).topk(count, largest=False).indices].flatten(1, 2)
+        yield offsets[distances(part, centres).topk(count, largest=False).indices].flatten(1, 2)
 
 
 def _directions(offsets: Tensor, rank: int) -> Tensor:
