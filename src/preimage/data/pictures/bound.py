@@ -19,12 +19,17 @@ class Bound:
     """
 
     order: float | None = None
-    """The p of the norm. None if no bound is wanted, or if a step has none."""
+    """The p of the norm, or 0 for changes to a few pixels, whether scattered or in a square.
+    None if no bound is wanted, or if a step has none."""
     gain: float = 1
     slack: float = 0
     limit: float = math.inf
     is_depth_assumed: bool = False
     """The image has over 8 bits, and only its own values told how many."""
+
+    @property
+    def holds(self) -> bool:
+        return self.order is not None
 
     def drop(self) -> None:
         """A step that has no bound."""
@@ -32,8 +37,9 @@ class Bound:
 
     def scale(self, norm: float) -> None:
         """A linear step with this operator norm."""
-        self.gain *= norm
-        self.slack *= norm
+        if self.order:
+            self.gain *= norm
+            self.slack *= norm
 
     def mix(self, matrix: ArrayLike) -> None:
         """A step that applies `matrix` to the channels of each pixel."""
@@ -50,9 +56,14 @@ class Bound:
         if self.order:
             distance = float(np.linalg.norm(np.ravel(moves).astype(float), self.order))
             self.limit = min(self.limit, (distance * (1 - FLOAT_STEP) - self.slack) / self.gain)
+        elif self.holds:
+            values = np.asarray(moves)
+            pixels = int(np.count_nonzero(values.any(2) if values.ndim == 3 else values))
+            # The side of a square of fewer pixels than that, which serves as a count too.
+            self.limit = min(self.limit, math.isqrt(max(pixels - 1, 0)))
 
     def radius(self, prepared_radius: float) -> float | None:
         """The radius for the file, given the one that is proved for its prepared image."""
-        if not self.order:
+        if not self.holds:
             return None
         return max(0.0, min((prepared_radius - self.slack) / self.gain, self.limit))

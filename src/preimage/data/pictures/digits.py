@@ -19,7 +19,7 @@ def as_mnist_digit(image: Image.Image, size: tuple[int, int], bound: Bound) -> I
     levels = np.asarray(image)
     median = np.median(levels) if image.size == size else np.nan
     if median < _DARK_BELOW:
-        if bound.order:
+        if bound.holds:
             # The median stays dark until the lighter half of the pixels has all turned light.
             lighter = np.sort(levels, axis=None)[levels.size // 2 :]
             bound.branch((_DARK_BELOW - lighter.astype(float)).clip(0) * LEVEL)

@@ -20,7 +20,8 @@ def resized(
     first = layers[0]
     if first.size == size:
         return layers
-    if max(first.size) > _LONGEST_BOUNDED_SIDE:
+    # A resize spreads each changed pixel over several.
+    if bound.order == 0 or max(first.size) > _LONGEST_BOUNDED_SIDE:
         bound.drop()
     if bound.order:
         # Pillow resizes one axis, rounds, and resizes the other. Its versions differ in the order.

@@ -19,7 +19,7 @@ def flattened(image: Image.Image, rounded: bool, bound: Bound) -> list[Image.Ima
     alpha, grey = np.asarray(mask), np.asarray(image.convert("L"))
     visible = grey[alpha > _VISIBLE_ABOVE]
     is_light = visible.size > 0 and visible.min() > _LIGHT_ABOVE
-    if bound.order:
+    if bound.holds:
         _keep_background(alpha, grey, bound)
     image = image.convert(mode)
     channels = len(image.getbands())
