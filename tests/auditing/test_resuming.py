@@ -13,10 +13,10 @@ import pytest
 import torch
 from conftest import SAMPLES
 from disguises import Rounding
+from preimage.auditing.auditor import Auditor
 from torch import nn
 
 import preimage
-from preimage.auditing.auditor import Auditor
 from preimage.runtime import deadline
 
 SETTINGS = {"effort": "quick", "shard_size": 10, "draws": 4}

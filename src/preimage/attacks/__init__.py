@@ -3,35 +3,25 @@
 An attack only proposes. `Referee` says which candidates count.
 """
 
-from preimage.attacks import losses
-from preimage.attacks.approximations import bpda, eot
-from preimage.attacks.gradient import bim, fgsm, pgd
-from preimage.attacks.latent import joint, latent_descent, reparameterised
-from preimage.attacks.lbfgs import lbfgs
-from preimage.attacks.libraries import apgd, carlini_wagner, deepfool, fab, hop_skip_jump, square
-from preimage.attacks.random_search import random_sampling
-from preimage.attacks.referee import Referee
-from preimage.attacks.transfer import substitute, train_substitute
-
-__all__ = [
-    "Referee",
-    "apgd",
-    "bim",
-    "bpda",
-    "carlini_wagner",
-    "deepfool",
-    "eot",
-    "fab",
-    "fgsm",
-    "hop_skip_jump",
-    "joint",
-    "latent_descent",
-    "lbfgs",
-    "losses",
-    "pgd",
-    "random_sampling",
-    "reparameterised",
-    "square",
-    "substitute",
-    "train_substitute",
-]
+from preimage.attacks import losses as losses
+from preimage.attacks.approximations import bpda as bpda
+from preimage.attacks.approximations import eot as eot
+from preimage.attacks.gradient import bim as bim
+from preimage.attacks.gradient import fgsm as fgsm
+from preimage.attacks.gradient import pgd as pgd
+from preimage.attacks.latent import joint as joint
+from preimage.attacks.latent import latent_descent as latent_descent
+from preimage.attacks.latent import reparameterised as reparameterised
+from preimage.attacks.lbfgs import lbfgs as lbfgs
+from preimage.attacks.least_distance import least_distance as least_distance
+from preimage.attacks.libraries import apgd as apgd
+from preimage.attacks.libraries import autoattack as autoattack
+from preimage.attacks.libraries import carlini_wagner as carlini_wagner
+from preimage.attacks.libraries import deepfool as deepfool
+from preimage.attacks.libraries import fab as fab
+from preimage.attacks.libraries import hop_skip_jump as hop_skip_jump
+from preimage.attacks.random_search import random_sampling as random_sampling
+from preimage.attacks.random_search import square as square
+from preimage.attacks.referee import Referee as Referee
+from preimage.attacks.transfer import substitute as substitute
+from preimage.attacks.transfer import train_substitute as train_substitute

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from preimage.attacks.best import Best
 from preimage.attacks.losses import Loss, cross_entropy, margin
 from preimage.targets.calls import Model, checked, pull_back, scores_of, traced, with_gradients
 from preimage.threats import Threat
@@ -68,35 +69,31 @@ def pgd(
     x, y, threat = checked(x, y, threat)
     point = threat.random_point(x) if start is None else threat.project(start.detach().to(x), x)
     size = step_size or threat.radius * (1 if decay else 2.5 / max(steps, 1))
-    best, best_lead = point.clone(), torch.full((len(x),), -torch.inf, device=x.device)
-    velocity = torch.zeros_like(x)
+    best, velocity = Best(point, y, targets), torch.zeros_like(x)
     left = torch.arange(len(x), device=x.device)
 
     def objective(scores: Tensor) -> Tensor:
         return loss(scores, y[left].clone(), None if targets is None else targets[left].clone())
 
-    def keep_best(scores: Tensor) -> Tensor:
-        lead = margin(scores, y[left]).nan_to_num(torch.inf).float()
-        is_better = lead >= best_lead[left]
-        best[left[is_better]], best_lead[left[is_better]] = point[is_better], lead[is_better]
-        return lead
-
     for index in range(steps if len(x) else 0):
         scores, gradient = climb(model, point, objective)
-        if confidence is not None and (is_done := keep_best(scores) > confidence).any():
+        if (
+            confidence is not None
+            and (is_done := best.offer(point, scores, left) > confidence).any()
+        ):
             left, x, point, gradient, velocity = (
                 part[~is_done] for part in (left, x, point, gradient, velocity)
             )
             if not len(left):
-                return best
+                return best.points
         if momentum:
-            gradient = velocity = momentum * velocity + unit(gradient)
+            gradient = velocity.mul_(momentum).add_(unit(gradient))
         length = size * ((1 - index / steps) ** 1.5 + 0.01 if decay else 1)
-        point = threat.project(point + length * threat.steepest(gradient, point), x)
+        point = threat.project(torch.add(point, threat.steepest(gradient, point), alpha=length), x)
     if confidence is None or not len(x):
         return point
-    keep_best(scores_of(model, point))
-    return best
+    best.offer(point, scores_of(model, point), left)
+    return best.points
 
 
 # Stopping this far past the boundary leaves room for rounding to 8 bits.

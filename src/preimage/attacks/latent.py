@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from preimage.attacks.best import Best
 from preimage.attacks.gradient import climb
 from preimage.attacks.losses import Loss, leads, margin
 from preimage.errors import Error
@@ -14,19 +15,6 @@ from preimage.threats import Threat
 from preimage.threats.l2 import unit
 
 _PURIFIER_STEPS = 6
-
-
-class _Best:
-    """The point with the highest margin so far, for each image."""
-
-    def __init__(self, x: Tensor, y: Tensor) -> None:
-        self.y, self.points = y, x.clone()
-        self.leads = torch.full((len(x),), -torch.inf, device=x.device)
-
-    def offer(self, points: Tensor, scores: Tensor) -> None:
-        lead = margin(scores.detach(), self.y).float()
-        is_better = lead > self.leads
-        self.points[is_better], self.leads[is_better] = points.detach()[is_better], lead[is_better]
 
 
 def _of_class(found: Tensor, classes: Tensor) -> Tensor:
@@ -52,7 +40,7 @@ def latent_descent(
     source = inverter or model
     if not isinstance(source, Inverts):
         raise Error("latent descent needs a model with an invert method")
-    best, scores = _Best(x, y), scores_of(model, x)
+    best, scores = Best(x, y), scores_of(model, x)
     for targets in leads(scores, y).topk(min(rivals, scores.shape[1] - 1)).indices.T:
         point = x
         for _ in range(rounds):
@@ -88,7 +76,7 @@ def joint(
     if not isinstance(source, Generates):
         raise Error("the joint attack needs a model with invert and decode methods")
     aims = leads(scores_of(model, x), y).argmax(1) if targets is None else targets
-    best, point = _Best(x, y), x
+    best, point = Best(x, y), x
     with with_gradients():
         aims = aims.clone()
         found = source.invert(x).latents
@@ -149,7 +137,7 @@ def reparameterised(
     behind the defence, or `bpda(defended, {path: "identity"})`. The search starts at `latents`.
     """
     x, y, threat = checked(x, y, threat)
-    best, weights = _Best(x, y), torch.ones(len(x), device=x.device)
+    best, weights = Best(x, y), torch.ones(len(x), device=x.device)
     with with_gradients():
         latents = latents.detach().clone().requires_grad_()
         optimizer = torch.optim.Adam([latents], rate)

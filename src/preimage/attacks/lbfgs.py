@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from preimage.attacks.best import Best
 from preimage.attacks.gradient import climb
 from preimage.attacks.losses import Loss, margin
 from preimage.targets.calls import Model, checked, scores_of
@@ -56,12 +57,11 @@ def lbfgs(
         return threat.project(solve(x.new_zeros(len(x))), x)
     _, gradient = climb(model, x, lambda s: loss(s, y, targets))
     weights = threat.size(gradient).clamp(min=1e-6) / (2 * threat.radius)
-    best, best_lead = x.clone(), margin(scores_of(model, x), y)
+    best = Best(x, y)
+    best.offer(x, scores_of(model, x))
     for _ in range(searches):
         point = solve(weights)
         weights = weights * (threat.size(point - x) / threat.radius).clamp(0.25, 4)
         point = threat.project(point, x)
-        lead = margin(scores_of(model, point), y)
-        best[lead > best_lead] = point[lead > best_lead]
-        best_lead = torch.maximum(best_lead, lead)
-    return best
+        best.offer(point, scores_of(model, point))
+    return best.points

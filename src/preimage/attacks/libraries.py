@@ -1,21 +1,23 @@
 """Attacks from pyautoattack and Foolbox, behind the same signature as ours."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
-from preimage.attacks.losses import Loss, cross_entropy
+from preimage.attacks.losses import Loss, cross_entropy, margin
 from preimage.errors import require
 from preimage.runtime.seeds import seeded
 from preimage.targets.calls import Model, attackable, checked, scores_of, with_gradients
 from preimage.threats import L2, Threat
 
-# APGD logs zero gradients; the audit reports them itself.
+# AutoAttack logs zero gradients; the audit reports them itself.
 _QUIET = logging.Logger("preimage.apgd", logging.CRITICAL)
 
 
@@ -85,33 +87,35 @@ def fab(
         return threat.project(attack.perturb(x.float(), y).detach().to(x), x)
 
 
-def square_fits(x: Tensor, threat: Threat) -> bool:
-    """In L2, Square tiles the image with squares of a fifth of its height, of 3 pixels or more."""
-    height, width = x.shape[2:]
-    return threat.is_box or (height == width and height >= 10)
-
-
-def square(
-    model: Model, x: Tensor, y: Tensor, threat: str | Threat, *, queries: int = 5000
-) -> Tensor:
-    """The Square attack (Andriushchenko et al., 2020), which reads scores but no gradient."""
-    from pyautoattack.square import SquareAttack
+def autoattack(model: Model, x: Tensor, y: Tensor, threat: str | Threat) -> Tensor:
+    """Standard AutoAttack (Croce and Hein, 2020), less the parts that cannot run on this input."""
+    from pyautoattack import AutoAttack
 
     x, y, threat = checked(x, y, threat)
-    require(square_fits(x, threat), "in L2, the Square attack needs square images of 10×10 or more")
+    require(threat.library_name, f"AutoAttack has no attack for {threat.label}")
     if not len(x):
         return x
-    with _own_random_state():
-        # The schedule of a 10,000-query run is too slow for a few hundred; AutoAttack keeps it.
-        attack = SquareAttack(
-            lambda point: scores_of(model, point).float().nan_to_num(),
-            threat.library_name,
-            queries,
-            threat.radius,
-            resc_schedule=queries < 5000,
+    classes, (height, width) = scores_of(model, x[:1]).shape[1], x.shape[2:]
+    with _own_random_state() as seed:
+        attack = AutoAttack(
+            _AsModule(model),
+            device=x.device,
+            eps=threat.radius,
+            norm=threat.library_name,
+            seed=seed,
         )
-        attack.init_hyperparam(x)
-        return threat.project(attack.attack_single_run(x.float(), y)[1].to(x), x)
+        attack.logger = attack.apgd.logger = attack.apgd_targeted.logger = _QUIET
+        for part in (attack.apgd_targeted, attack.fab):
+            part.n_target_classes = min(part.n_target_classes, classes - 1)
+        if classes < 4:
+            # Its DLR loss divides by a gap between the first and the fourth score.
+            attack.apgd_targeted.dlr_loss_targeted = lambda scores, labels: margin(
+                scores, labels, attack.apgd_targeted.y_target
+            )
+        if not (threat.is_box or height == width >= 15):
+            attack.attacks_to_run.remove("square")
+        found = attack.run_standard_evaluation(x.float(), y, batch_size=len(x))[0]
+    return threat.project(found.to(x), x)
 
 
 class _AsModule(nn.Module):
@@ -120,7 +124,7 @@ class _AsModule(nn.Module):
         self.call = attackable(model)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.call(x)
+        return self.call(x).float()
 
 
 def _foolbox(
@@ -136,7 +140,9 @@ def _foolbox(
     if not len(x):
         return x
     with _own_random_state():
-        import foolbox.attacks
+        # Foolbox imports GitPython for its model zoo, and that raises where git is missing.
+        with patch.dict(os.environ, GIT_PYTHON_REFRESH="quiet"):
+            import foolbox.attacks
         from foolbox.models.pytorch import PyTorchModel
 
         wrapped = PyTorchModel(_AsModule(model).eval(), bounds=(0, 1), device=x.device)

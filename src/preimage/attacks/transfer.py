@@ -1,5 +1,6 @@
 """The substitute attack (Papernot et al., 2017), which sees only the model's labels."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -89,17 +90,20 @@ def substitute(
     seeds: Tensor | None = None,
     network: nn.Module | None = None,
     retries: int = 0,
+    queries: float = math.inf,
 ) -> Tensor:
     """Attack a substitute that `train_substitute` makes from `seeds`, which default to x.
 
     Each of `retries` asks the model about the failed candidates and their surroundings, teaches
-    the substitute the answers, and attacks it again.
+    the substitute the answers, and attacks it again. In all it asks about `queries` images.
     """
     x, y, threat = checked(x, y, threat)
     if not len(x):
         return x
     seeds = x if seeds is None else seeds.to(x)
-    network = train_substitute(model, seeds, network=network, rounds=4 if retries else 6)
+    rounds = int(max(1, min(4 if retries else 6, math.log2(1 + queries / 4 / len(seeds)))))
+    network = train_substitute(model, seeds, network=network, rounds=rounds)
+    each_retry = (queries - 2**rounds * len(seeds)) / max(retries, 1) - len(x)
     found, left = x.clone(), torch.arange(len(x), device=x.device)
     images = seeds.clone()
     labels = scores_of(model, images, len(x)).argmax(1)
@@ -108,9 +112,10 @@ def substitute(
             network, x[left], y[left], threat, steps=20, loss=margin, decay=True, confidence=None
         )
         left = left[scores_of(model, found[left]).argmax(1) == y[left]]
-        if not len(left) or retry == retries:
+        if not len(left) or retry == retries or each_retry < 1:
             break
         count = max(len(left), min(2000, _MOST_QUERY_VALUES // (10 * x[0].numel())))
+        count = int(min(count, each_retry))
         near = left[torch.arange(count) % len(left)]
         # Points near the model's boundary teach the most, so the queries reach out to find it.
         reach = 3 * torch.rand(count, 1, 1, 1, device=x.device)

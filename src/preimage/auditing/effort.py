@@ -1,44 +1,29 @@
 """How hard an audit tries."""
 
+import math
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Effort:
+    level: int
+    """A stage runs if its own level is no higher."""
+    breadth: float = 1.0
+    """A factor on the share of the survivors that each stage is given."""
     plain_steps: int = 40
-    steps: int = 20
-    """Of one short adaptive run."""
-    rivals: int = 9
-    """The classes that targeted runs aim at."""
-    restarts: int = 4
-    """Long runs on the images that came closest to breaking."""
-    screening_queries: int = 300
-    """Of the Square attack, on every survivor."""
-    queries: int = 5000
-    """Of the Square attack, on the closest survivors."""
     eot_draws: int = 8
-    sample: int = 64
-    """The images that the checks and the curve use."""
+    sample: int = 32
+    """The images that the five signs are tested on."""
     examples: int = 4000
     """To fit a surrogate."""
-    plants: int = 12
-    plant_samples: int = 256
+    controls: int = 12
+    """Survivors in each shard that get the label control, and an example planted near them."""
+    queries: int = 40_000
+    """The most that one attack without gradients spends on an image."""
 
 
 EFFORTS = {
-    "quick": Effort(
-        plain_steps=20,
-        steps=20,
-        rivals=2,
-        restarts=0,
-        screening_queries=30,
-        queries=0,
-        eot_draws=4,
-        sample=12,
-        examples=200,
-        plants=4,
-        plant_samples=32,
-    ),
-    "standard": Effort(),
-    "thorough": Effort(steps=50, restarts=16, screening_queries=2000, queries=10_000, eot_draws=20),
+    "quick": Effort(0, 1, 20, eot_draws=4, sample=12, examples=200, controls=4, queries=7000),
+    "standard": Effort(1),
+    "thorough": Effort(2, math.inf, eot_draws=20, sample=64, controls=24, queries=160_000),
 }

@@ -1,38 +1,65 @@
-"""How long an audit may take, said before it starts."""
+"""How long an audit will take, said before it starts."""
 
 import time
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from preimage.auditing.effort import Effort
-from preimage.targets.calls import scores_of
-from preimage.targets.model_state import same_draws
+from preimage.attacks.gradient import margin_pgd
+from preimage.auditing.gradients.diagnosis import Diagnosis
+from preimage.auditing.gradients.views import View
+from preimage.auditing.job import Job
+from preimage.auditing.scheduler import Scheduler
+from preimage.auditing.stages import STAGES
+from preimage.auditing.stages.search import Search
+from preimage.targets.model_state import all_seeded
+from preimage.targets.target import Access
 
-_PASSES_A_GRADIENT = 3
-_QUICK_SECONDS = 0.05
+_PILOT_STEPS = 4
+# Passes for each image that are no stage's: judging it, its least distance, and its PNG form.
+_BOOKKEEPING = 25
+_PASSES_A_CONTROL = 450
 
 
-def estimate(model: nn.Module, x: Tensor, images: int, effort: Effort, budget: float | None) -> str:
-    """A rough figure from the cost of a forward pass on a batch `x`."""
-    with same_draws():
-        started, scores = time.perf_counter(), scores_of(model, x[:1]).cpu()
-        seconds = time.perf_counter() - started
-        is_random = not torch.allclose(scores, scores_of(model, x[:1]).cpu(), 1e-3, 1e-5, True)
-        if seconds < _QUICK_SECONDS:
-            started, _ = time.perf_counter(), scores_of(model, x[:32]).cpu()
-            seconds = (time.perf_counter() - started) / len(x[:32])
-    sampled = min(images, effort.sample)
-    checks = _PASSES_A_GRADIENT * 12 * effort.plain_steps + 2 * effort.screening_queries
-    steps = effort.plain_steps + effort.steps * (2 + effort.rivals * 0.7 + effort.restarts)
-    survivor = _PASSES_A_GRADIENT * steps * (effort.eot_draws if is_random else 1)
-    survivor += 0 if is_random else effort.screening_queries + effort.queries / 4
-    least = seconds * (sampled * checks / 4 + images * _PASSES_A_GRADIENT * effort.plain_steps / 2)
-    most = seconds * (sampled * checks + images * survivor) + effort.queries * 1e-3
-    line = (
-        f"Estimate for one process: from {_spoken(least)}, if the images break at once, "
-        f"to {_spoken(most)}, if they all resist."
-    )
+def estimate_seconds(job: Job, shards: list[Tensor]) -> float:
+    """From a short attack on a few images, which shows what a pass costs and how many survive."""
+    size, target = min(job.settings.batch_size, 48), job.target
+    with all_seeded("estimate"):
+        search = Search(job, job.referee(job.sample[0][:size], job.sample[1][:size], 1), job.pool)
+        started, asked = time.perf_counter(), target.queries
+        has_gradient = target.offers == Access.GRADIENTS
+        x, y = search.x, search.y
+        found = margin_pgd(
+            target, x, y, job.threat, steps=_PILOT_STEPS * has_gradient, confidence=None
+        )
+        search.referee.judge("pilot", found)
+        passes = target.queries - asked + has_gradient * _PILOT_STEPS * len(x)
+        seconds = (time.perf_counter() - started) / passes
+    if job.settings.certificates:
+        search.proved = target.certify(search.referee.x, job.threat)
+    # Until the diagnosis has run, the model is taken to be what it seems.
+    view = View("scaled", target, target.module, draws=job.effort.eot_draws if job.draws > 1 else 1)
+    flags = has_gradient, target.offers >= Access.SCORES
+    search.diagnosis = Diagnosis([view, view], [], target.offers, *flags, is_sound=True)
+    search.square.leads = search.best.leads = search.clean_leads.amax(1)
+    stages = [s for s in STAGES if s.level <= job.effort.level and s.applies(search)]
+    total = 0.0
+    for shard in shards:
+        unproved, survivors = (
+            len(i) / len(x) * len(shard) for i in (search.open, search.referee.survivors)
+        )
+        for stage in stages:
+            count = round(survivors if stage.tests_proofs else unproved)
+            each = stage.passes(search) if callable(stage.passes) else stage.passes
+            total += Scheduler(search).block_size(stage, count) * each * view.draws
+        total += len(shard) * _BOOKKEEPING * job.draws**0.5
+        total += min(unproved, job.effort.controls) * _PASSES_A_CONTROL * view.draws
+    most = (job.settings.queries or torch.inf) * sum(map(len, shards))
+    return seconds * min(total, most * (1 + has_gradient))
+
+
+def announcement(seconds: float, budget: float | None) -> str:
+    line = f"Estimate for one process: about {_spoken(seconds)}; longer if the gradients mislead."
     return line + (f" The audit stops after {_spoken(budget)}." if budget else "")
 
 

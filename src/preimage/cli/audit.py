@@ -11,7 +11,7 @@ import preimage
 from preimage.cli import options
 from preimage.cli.output import complain, percent, plain, print_table
 from preimage.errors import require
-from preimage.runtime.files import check_writable
+from preimage.runtime.files import check_outside
 
 if TYPE_CHECKING:
     from preimage.auditing.results.report import Report
@@ -21,7 +21,7 @@ def audit(
     model: Annotated[
         str,
         Argument(
-            help="A bundled model, a defence of the zoo, a model file, "
+            help="A bundled model, a defence of the zoo, a model file, an ONNX file, hf:NAME, "
             "file.py:function or package.module:function.",
             show_default=False,
         ),
@@ -40,6 +40,14 @@ def audit(
         Option(help="The model's classes in score order: a,b,c or a file with one a line."),
     ] = None,
     size: options.Size = None,
+    bits: options.Bits = None,
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Subtract this from the pixels for the model.")
+    ] = None,
+    std: Annotated[str | None, Option(metavar="R,G,B", help="Then divide them by this.")] = None,
+    queries: Annotated[
+        int | None, Option(help="Send the model at most this many images for each audited one.")
+    ] = None,
     fail_under: Annotated[
         str | None,
         Option(metavar="SHARE", help="Exit with 1 unless this much is robust: 0.8 or 80%."),
@@ -69,7 +77,7 @@ def audit(
     seed: options.Seed = 0,
     device: options.Device = "auto",
 ) -> None:
-    """Attack any PyTorch classifier, get round hidden gradients, and report what is left."""
+    """Attack any classifier, get round hidden gradients, and report what is left."""
     from preimage.cli.audit_inputs import load_target, read_for
 
     least = None if fail_under is None else _share(fail_under)
@@ -77,17 +85,19 @@ def audit(
     if threat:
         preimage.Threat.parse(threat)
     if output:
-        check_writable(output / "report.json")
+        check_outside(output / "report.json", [data])
     target = load_target(model, data)
-    if isinstance(target, preimage.InversionClassifier):
-        threat = threat or target.record.get("threat")
+    if isinstance(target.module, preimage.InversionClassifier):
+        threat = threat or target.module.record.get("threat")
     require(threat, "name a threat, such as --threat linf:8/255 or --threat l2:1.5")
+    target.batch_size = batch_size or target.batch_size
     images = read_for(
         target,
         data,
         split=split,
         classes=classes,
         size=options.parse_size(size),
+        bits=bits,
         limit=limit,
         seed=seed,
     )
@@ -96,6 +106,11 @@ def audit(
         images.images,
         images.labels,
         str(threat),
+        mean=_numbers(mean),
+        std=_numbers(std),
+        queries=queries,
+        name=model,
+        files=images.names,
         seed=seed,
         draws=draws,
         surrogates=dict.fromkeys(identity or (), "identity"),
@@ -128,6 +143,13 @@ def audit(
         raise typer.Exit(1)
 
 
+def _numbers(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise preimage.Error(f"cannot read {text!r}: write it as 0.485,0.456,0.406") from None
+
+
 def _share(text: str) -> float:
     try:
         share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
@@ -155,7 +177,9 @@ def _print(report: "Report", output: Path | None) -> None:
     print_table([(name, percent(share), note) for name, share, note in rows if share is not None])
     lines = [f"Found: {finding.summary}. Remedy: {finding.remedy}." for finding in report.findings]
     lines += [
-        f"Sign: {c.name}. {c.evidence}" for c in (*report.checks, report.self_test) if c.fired
+        f"Sign: {c.name}. {c.evidence}"
+        for c in (*report.checks, report.self_test, *report.controls)
+        if c.fired
     ]
     lines += report.notes + ([f"The full report is {output / 'report.html'}"] if output else [])
     if lines:

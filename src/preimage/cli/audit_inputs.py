@@ -10,26 +10,31 @@ import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
-from torch import nn
 
 import preimage
-from preimage.auditing.checks.sanity import count_classes
 from preimage.data.dataset import Data
 from preimage.data.pictures.preparation import Preparation
 from preimage.errors import Error, first_line, require
 from preimage.runtime.model_file import diagnose
 from preimage.targets.calls import scores_of
-from preimage.targets.model_state import borrowed
+from preimage.targets.kinds import is_source, open_target
+from preimage.targets.model_state import frozen
+from preimage.targets.target import Target
 from preimage.zoo import catalogue
 
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
 _ORDER_SAMPLE = 48
 
 
-def load_target(name: str, data: str) -> nn.Module:
-    """A preimage model, a defence for `data`, `file.py:function` or `package.module:function`."""
+def load_target(name: str, data: str) -> Target:
+    """A preimage model, a defence for `data`, what `audit` opens by name, or `file.py:function`."""
+    return open_target(name if is_source(name) else load_model(name, data))
+
+
+def load_model(name: str, data: str) -> Any:
     if catalogue.is_name(name):
         require(
             not os.path.isfile(name),
@@ -53,8 +58,8 @@ def load_target(name: str, data: str) -> nn.Module:
     except Exception as error:
         cause = _bad_weights(error) or f"{type(error).__name__}: {first_line(error)}"
         raise Error(f"{name} failed: {cause}") from error
-    if not isinstance(model, nn.Module):
-        raise Error(f"{name} must return a torch.nn.Module, not {type(model).__name__}")
+    if not callable(model):
+        raise Error(f"{name} must return a module or a function, not {type(model).__name__}")
     return model
 
 
@@ -98,7 +103,7 @@ class _Like:
 
 
 def read_for(
-    model: nn.Module,
+    target: Target,
     source: str,
     *,
     split: str,
@@ -108,9 +113,9 @@ def read_for(
     seed: int,
     bits: int | None = None,
 ) -> Data:
-    """The images as `model` takes them, labelled by the position of their class in its scores."""
-    names = _class_names(classes) if classes else [str(n) for n in getattr(model, "classes", ())]
-    preparation = getattr(model, "preparation", None)
+    """The images as `target` takes them, labelled by the position of their class in its scores."""
+    names = _class_names(classes) if classes else target.names
+    preparation = getattr(target.module, "preparation", None)
     if not isinstance(preparation, Preparation):
         preparation = None
     data = preimage.read(
@@ -124,14 +129,22 @@ def read_for(
         limit=limit,
         seed=seed,
     )
-    with borrowed(model, torch.device("cpu")) as probe:
-        if data.images.shape[1] == 1 and not _accepts(probe, data.images[:2]):
+    is_numbered = not names and all(name.isdecimal() and len(name) < 7 for name in data.classes)
+    numbers = torch.tensor([int(name) for name in data.classes] if is_numbered else [])
+    target.names = names
+    with frozen(target.module, None) as target.module:
+        try:
+            count = _count_classes(target, data, numbers)
+        except Error:
+            if data.images.shape[1] != 1:
+                raise
             # Grey pictures are often stored in colour files, for models that take colour.
-            coloured = data.images.expand(-1, 3, -1, -1)
-            data = replace(data, images=coloured) if _accepts(probe, coloured[:2]) else data
-        like = next((weight for weight in probe.parameters()), data.images)
-        count = count_classes(probe, data.images[:2].to(like.dtype), torch.zeros(1))
-        if not names and data.names and _follows_sorted_names(probe, data, count, like.dtype):
+            coloured = replace(data, images=data.images.expand(-1, 3, -1, -1))
+            with contextlib.suppress(Error):
+                count, data = _count_classes(target, coloured, numbers), coloured
+            if data is not coloured:
+                raise
+        if not names and data.names and _follows_sorted_names(target, data, count):
             raise _two_orders(data.classes)
     if names:
         require(
@@ -153,17 +166,14 @@ def read_for(
     return data
 
 
-def _follows_sorted_names(model: nn.Module, data: Data, count: int, dtype: torch.dtype) -> bool:
+def _follows_sorted_names(target: Target, data: Data, count: int) -> bool:
     """Whether a model learnt folders 0, 1, 2, ..., 10 in the order 0, 1, 10, 2, ..."""
     order = sorted(map(str, range(count)))
     if count <= 10 or not set(data.classes) <= set(order):
         return False
     sample = data.sample(_ORDER_SAMPLE)
-    with torch.no_grad():
-        labels = [scores_of(model, x.to(dtype)).argmax(1) for x in sample.images.split(16)]
-    pairs = list(
-        zip(torch.cat(labels).tolist(), (data.classes[i] for i in sample.labels), strict=True)
-    )
+    labels = scores_of(target, sample.images.to(target.device or "cpu"), 16).argmax(1)
+    pairs = list(zip(labels.tolist(), (data.classes[i] for i in sample.labels), strict=True))
     by_name = sum(order[label] == name != str(label) for label, name in pairs)
     by_number = sum(order[label] != name == str(label) for label, name in pairs)
     return by_name > 2 * by_number + 2
@@ -179,12 +189,13 @@ def _two_orders(classes: tuple[str, ...]) -> Error:
     )
 
 
-def _accepts(model: nn.Module, x: torch.Tensor) -> bool:
-    try:
-        scores_of(model, x)
-    except Exception:
-        return False
-    return True
+def _count_classes(target: Target, data: Data, numbers: torch.Tensor) -> int:
+    """`numbers` are the classes' names, if those are numbers. Bare labels show no count."""
+    sample = data.sample(_ORDER_SAMPLE)
+    y = numbers[sample.labels] if len(numbers) else sample.labels
+    target.connect(sample.images.to(target.device or "cpu"), y, None, target.batch_size)
+    is_bare = target.readout.form == "labels" and not target.names
+    return max([len(data.classes), *(numbers + 1).tolist()]) if is_bare else target.classes
 
 
 def _class_names(text: str) -> list[str]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from preimage import attacks
+from preimage.attacks.batches import Attack
 from preimage.attacks.losses import confident_margin, cross_entropy, margin
-from preimage.auditing.stages.plan import Attack
 from preimage.targets.calls import Model
 from preimage.threats import L2, Threat
 from preimage.zoo.networks import Defended

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from preimage import attacks
+from preimage.attacks.batches import Attack, propose
 from preimage.attacks.gradient import margin_pgd
 from preimage.attacks.losses import Loss, cross_entropy, hinge
 from preimage.auditing.api import audit
-from preimage.auditing.stages.plan import Attack, propose
 from preimage.data.dataset import Data
 from preimage.models.evaluation import evaluate
 from preimage.models.loader import load

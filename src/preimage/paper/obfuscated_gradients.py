@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from preimage import zoo
+from preimage.attacks.batches import propose
 from preimage.attacks.referee import Referee
 from preimage.auditing.api import audit
-from preimage.auditing.stages.plan import propose
 from preimage.data.dataset import Data
 from preimage.data.reader import read
 from preimage.paper import results

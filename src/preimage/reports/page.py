@@ -38,7 +38,8 @@ def _gallery(
     report: dict[str, Any], originals: Pixels, adversarials: Pixels
 ) -> list[dict[str, Any]]:
     def name(index: int) -> str:
-        return str(report["classes"][index] if report["classes"] else index)
+        names = report["classes"] or []
+        return str(names[index] if index < len(names) else index)
 
     broken = [outcome for outcome in report["outcomes"] if outcome["outcome"] == "broken"]
     cards = []
@@ -47,8 +48,17 @@ def _gallery(
         change = 0.5 + (after - before) / (2 * max(float(np.abs(after - before).max()), 1e-9))
         pictures = [_data_url(as_png(pixels)) for pixels in (before, after, change)]
         names = {"true": name(outcome["label"]), "given": name(outcome["prediction"])}
-        cards.append({**outcome, **names, "pictures": pictures})
+        cards.append({"file": None, **outcome, **names, "pictures": pictures})
     return cards
+
+
+def _banner(report: dict[str, Any]) -> str:
+    """Green only for a complete audit in which most of the right answers survived."""
+    robust, clean = report["robust_accuracy"], report["clean_accuracy"]
+    if report["finished"] and robust <= 0.1 * clean:
+        return "bad"
+    is_trusted = report["status"] == "complete" and not report["masked"]
+    return "good" if is_trusted and robust >= max(0.5 * clean, 0.25) else "warning"
 
 
 def audit_page(report: dict[str, Any], originals: Pixels, adversarials: Pixels) -> str:
@@ -62,5 +72,8 @@ def audit_page(report: dict[str, Any], originals: Pixels, adversarials: Pixels) 
     environment.filters["percent"] = lambda share: f"{100 * share:.1f}%"
     gallery = _gallery(report, originals, adversarials)
     return environment.get_template("audit.html").render(
-        report, plot=report["curve"] and _curve(report), gallery=gallery
+        {"name": report["provenance"]["model"], "controls": [], "queries": None} | report,
+        plot=report["curve"] and _curve(report),
+        gallery=gallery,
+        banner=_banner(report),
     )

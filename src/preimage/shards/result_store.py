@@ -8,7 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from preimage.errors import Error, NewerFormat
-from preimage.runtime.model_file import read_model, write_model
+from preimage.runtime.file_kinds import is_model, safetensors_metadata
+from preimage.runtime.files import check_replaceable
+from preimage.runtime.model_file import FileFormat, read_model, write_model
+
+_FORMAT = FileFormat("preimage-shard", 1)
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class ResultStore:
         if self.folder is None:
             return None
         try:
-            return Result(*read_model(self.folder / f"{name}.safetensors"))
+            return Result(*read_model(self.folder / f"{name}.safetensors", _FORMAT))
         except NewerFormat:
             raise
         except Error:
@@ -40,4 +44,19 @@ class ResultStore:
 
     def put(self, name: str, result: Result) -> None:
         if self.folder is not None:
-            write_model(self.folder / f"{name}.safetensors", result.values, result.tensors)
+            check_replaceable(path := self.folder / f"{name}.safetensors", _is_result)
+            write_model(path, result.values, result.tensors, _FORMAT)
+
+    def own_files(self, *patterns: str) -> list[Path]:
+        """The results whose names match. Another's file by such a name is an `Error`."""
+        folders = [self.folder] if self.folder else []
+        paths = [p for f in folders for name in patterns for p in f.glob(f"{name}.safetensors")]
+        for path in paths:
+            check_replaceable(path, _is_result)
+        return paths
+
+
+def _is_result(path: Path) -> bool:
+    """Of this format, or of the model files' one, which results had before they had their own."""
+    metadata = safetensors_metadata(path)
+    return metadata["format"] in (_FORMAT.name, "preimage") and not is_model(path)

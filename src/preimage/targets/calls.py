@@ -9,7 +9,9 @@ from torch import Tensor
 
 from preimage.data.validation import check_images, check_labels
 from preimage.errors import Error
+from preimage.protocols import Rejects
 from preimage.runtime import deadline
+from preimage.targets.outputs import parts_of
 from preimage.threats import Threat
 
 Model = Callable[[Tensor], Any]
@@ -20,9 +22,7 @@ def scores_in(output: Any) -> Tensor:
     """The scores in a model's output, which may be an object with `logits`, or a tuple."""
     # Every attack comes by here after each pass through the model.
     deadline.check()
-    output = output.get("logits", output) if isinstance(output, dict) else output
-    output = getattr(output, "logits", output)
-    output = output[0] if isinstance(output, tuple | list) and output else output
+    output = output if isinstance(output, Tensor) else parts_of(output)[0]
     if not isinstance(output, Tensor) or output.dim() != 2 or output.shape[1] < 2:
         found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise Error(f"the model must return a score for each class, [N, classes], not {found}")
@@ -34,6 +34,12 @@ def scores_of(model: Model, x: Tensor, batch_size: int | None = None) -> Tensor:
     with torch.no_grad():
         parts = x.detach().split(batch_size or max(1, len(x)))
         return torch.cat([scores_in(model(part.clone())).detach() for part in parts])
+
+
+def rejections(model: Any, x: Tensor) -> Tensor:
+    """bool `[N]`: what the model's detector rejects, if it has one."""
+    answer = model.rejects(x.clone()) if isinstance(model, Rejects) else x.new_zeros(len(x))
+    return torch.as_tensor(answer).to(x.device, torch.bool).reshape(len(x))
 
 
 @contextmanager
@@ -94,5 +100,5 @@ def attackable(model: Model) -> Callable[[Tensor], Tensor]:
 def checked(x: Tensor, y: Tensor, threat: str | Threat) -> tuple[Tensor, Tensor, Threat]:
     """An attack's arguments, as copies that autograd may use."""
     with torch.inference_mode(False):
-        x = check_images(x).detach().clamp(0, 1)
+        x = check_images(x).detach().clamp(0, 1).contiguous()
         return x, check_labels(y, len(x)).to(x.device).clone(), Threat.parse(threat)

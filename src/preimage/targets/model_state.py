@@ -3,13 +3,12 @@
 import copy
 import random
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from preimage.errors import require
 from preimage.runtime.seeds import derive_seed, seeded
 
 
@@ -32,27 +31,15 @@ def same_draws() -> AbstractContextManager[None]:
     return all_seeded("same draws")
 
 
-def input_like(model: nn.Module, x: Tensor, device: torch.device | None) -> Tensor:
-    """An empty tensor with the device and the precision that the model's input should have."""
-    tensors = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
-    first = next(tensors, x)
-    require(
-        first.dtype in (torch.float32, torch.float64),
-        f"{first.dtype} is too coarse for small changes to an image: "
-        "audit model.float(), or wrap the model in one that takes float32 images",
-    )
-    return first.new_empty(0, device=device)
-
-
 @contextmanager
-def borrowed(model: nn.Module, device: torch.device | None) -> Iterator[nn.Module]:
+def frozen(model: nn.Module, device: torch.device | None) -> Iterator[nn.Module]:
     """`model` in eval mode, with frozen weights, on `device`."""
     tensors = [*model.parameters(), *model.buffers()]
     is_elsewhere = device is not None and any(tensor.device != device for tensor in tensors)
     # Weights that were made in inference mode cannot enter a graph.
     if is_elsewhere or any(tensor.is_inference() for tensor in tensors):
         model = copy.deepcopy(model).to(device)
-    modes = [(module, module.training) for module in model.modules()]
+    modes = [(module, getattr(module, "training", False)) for module in model.modules()]
     weights = [(weight, weight.requires_grad) for weight in model.parameters()]
     buffers = [
         (module, name, buffer, buffer.clone())
@@ -60,17 +47,20 @@ def borrowed(model: nn.Module, device: torch.device | None) -> Iterator[nn.Modul
         for name, buffer in module.named_buffers(recurse=False)
     ]
     try:
-        model.eval()
+        # An exported program refuses: it has only the mode that it was exported in.
+        with suppress(NotImplementedError):
+            model.eval()
         for weight, _ in weights:
             weight.requires_grad_(False)
         yield model
     finally:
         for module, mode in modes:
-            module.training = mode
+            if getattr(module, "training", False) != mode:
+                module.training = mode
         for weight, was_trained in weights:
             weight.requires_grad_(was_trained)
         for module, name, buffer, saved in buffers:
             if getattr(module, name) is not buffer:
                 setattr(module, name, buffer)
-            if not torch.equal(buffer, saved):
+            if not (buffer.is_sparse or torch.equal(buffer, saved)):
                 buffer.detach().copy_(saved)

@@ -4,22 +4,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from preimage.attacks.approximations import Surrogate, bpda
-from preimage.attacks.gradient import climb, pgd
+from preimage.attacks.gradient import climb, margin_pgd
 from preimage.attacks.losses import cross_entropy, margin
-from preimage.auditing.effort import Effort
-from preimage.auditing.gradients.fidelity import Probe
+from preimage.auditing.gradients.dequantised import dequantised
+from preimage.auditing.gradients.fidelity import Probe, cosine
 from preimage.auditing.gradients.findings import Finding, blame
 from preimage.auditing.gradients.repair import Repairer, is_probability
 from preimage.auditing.gradients.tracer import Repairs
 from preimage.auditing.gradients.views import View
 from preimage.protocols import HasSurrogate
 from preimage.targets.calls import Model, scores_of
+from preimage.targets.model_state import same_draws
+from preimage.targets.target import Access, Target
 from preimage.threats import Threat
 
-_RACE_STEPS = 8
+_RACE_STEPS = 6
+# A repair must gain this much over the model's own gradient, in `_race`, to be believed.
+_CLEAR_GAIN = 0.1
 # More faults than this, behind one that the identity bridges, are the insides of a single purifier.
 _MOST_FINDINGS = 4
 
@@ -29,88 +33,124 @@ class Diagnosis:
     views: list[View]
     """The strongest first."""
     findings: list[Finding]
-    has_no_gradient: bool
+    access: Access
+    """What the best view can be relied on for."""
+    has_gradient: bool
+    """Whether it has any gradient, if only a guessed one."""
+    has_scores: bool
+    """Whether its scores move before its label does."""
+    is_sound: bool = False
+    """Whether the model's own gradient is as good as any repair of it."""
+    has_no_gradient: bool = False
     """The model's own gradient is missing, zero or not finite on most images."""
-    is_blind: bool
-    """No repair gave a gradient that is worth following."""
-    has_only_labels: bool
-    """Even the best view's scores do not move until the label does."""
+    queries: int = 0
 
 
 def diagnose(
-    model: nn.Module,
-    x: Tensor,
+    target: Target,
+    pool: Tensor,
     y: Tensor,
     threat: Threat,
     *,
-    is_random: bool,
+    draws: int,
     surrogates: Mapping[str, Surrogate | str],
-    effort: Effort,
-    batch_size: int,
+    examples: int,
 ) -> Diagnosis:
-    own = {
-        path: part.surrogate
-        for path, part in model.named_modules()
-        if isinstance(part, HasSurrogate)
-    }
-    given = {**own, **surrogates}
-    call: Model = bpda(model, given) if given else model
-    probe = Probe.around(call, model, x, threat)
-    repairer = Repairer(probe, x, threat, effort.examples)
-    x, y = x[: min(batch_size, 32)], y[: min(batch_size, 32)]
-    start = threat.random_point(x)
-    has_no_gradient = _dead_share(model, start, y) > 0.5
+    """`y` labels the first images of `pool`. A random model's views are means over `draws` runs."""
+    model, x, asked = target.module, pool[: len(y)], target.queries
+    base, start = View("scaled", target, model, draws=draws), threat.random_point(x)
+    if target.offers < Access.GRADIENTS:
+        views = [base.calibrated(x[:8])]
+        access, has_scores = _without_gradient(views[0], x[:8], y[:8], threat)
+        return Diagnosis(views, [], access, False, has_scores, queries=target.queries - asked)
 
-    findings = [
-        Finding(
-            "missing" if has_no_gradient else "misleading",
-            path,
-            path or "the model",
-            "BPDA with the given surrogate",
-        )
-        for path in given
-    ]
-    findings += repairer.findings
-    if has_no_gradient and repairer.silenced:
-        findings.append(repairer.silenced)
-    if is_random:
+    parts = model.named_modules()
+    own = {path: part.surrogate for path, part in parts if isinstance(part, HasSurrogate)}
+    given = {**own, **surrogates}
+    call: Model = bpda(model, given, through=target) if given else target
+    has_no_gradient = _dead_share(target, start, y) > 0.5
+    if given:
+        _dead_share(
+            call, start, y
+        )  # A surrogate that does not fit is an error, and is raised here.
+    probe = Probe.around(call, model, pool, threat)
+    repairer = Repairer(probe, pool, threat, examples)
+    base = replace(base, safe_batch=len(probe.first))
+    repaired = _repaired_views(base, call, repairer, bool(given), has_no_gradient)
+    ranked = _race([*([] if has_no_gradient else [base]), *repaired], x, y, threat)
+    progress = {view.name: reached for view, reached in ranked}
+    views = [view for view, _ in ranked] or [base.calibrated(x)]
+    best = max((p for name, p in progress.items() if name != "softened"), default=0)
+    is_sound = progress.get("scaled", -torch.inf) >= best - _CLEAR_GAIN
+    is_sound = is_sound and _is_first_order(target, start, y, threat)
+
+    fault = "missing" if has_no_gradient else "misleading"
+    findings = [Finding(fault, p, p or "the model", "BPDA with the given surrogate") for p in given]
+    if is_sound:
+        views = [view for view in views if view.name in ("scaled", "softened", "given surrogates")]
+    elif views[0].name == "dequantised":
+        findings.append(Finding(fault, "", "quantisation", "the gradient of a float copy"))
+    elif views[0].name == "inner scores" and repairer.inner:
+        findings.append(repairer.inner[1])
+    else:
+        is_purifier = views[0].name == "bypassed" and len(repairer.findings) > _MOST_FINDINGS
+        findings += repairer.findings[: 1 if is_purifier else None]
+        findings += [repairer.silenced] if has_no_gradient and repairer.silenced else []
+    if draws > 1:
         cause = blame(repairer.random_events, "", "a random draw outside PyTorch")
-        findings.append(Finding("random", *cause, f"EOT over {effort.eot_draws} draws"))
+        findings.append(Finding("random", *cause, f"EOT over {draws} draws"))
     if not any(finding.fault == "saturated" for finding in findings):
-        findings += _saturation(model, start, y)
+        findings += _saturation(target, start, y)
     if has_no_gradient and not findings:
         findings.append(
-            Finding("missing", "", "code that the probes could not enter", "none was found")
+            Finding(fault, "", "code that the probes could not enter", "none was found")
         )
 
-    base = View(
-        "scaled", model, model, None, len(probe.first), effort.eot_draws if is_random else 1
-    )
-    views = [] if has_no_gradient else [base]
-    if given:
-        views.append(replace(base, name="given surrogates", call=call))
+    has_gradient = is_sound or _dead_share(views[0], start, y) <= 0.5
+    access, has_scores = Access.GRADIENTS, True
+    is_exact = is_sound or views[0].name == "dequantised"
+    if not has_gradient or (repairer.is_guessing and not is_exact):
+        access, has_scores = _without_gradient(views[0], x, y, threat)
+    figures = has_gradient, has_scores, is_sound, has_no_gradient, target.queries - asked
+    return Diagnosis(views, findings, access, *figures)
+
+
+def _repaired_views(
+    base: View, call: Model, repairer: Repairer, has_given: bool, has_no_gradient: bool
+) -> list[View]:
+    """The likeliest first, since it is the one whose scores judge the race."""
+    views = [replace(base, name="given surrogates", call=call)] if has_given else []
+    if has_no_gradient and isinstance(base.call, Target) and (copy := dequantised(base.call)):
+        views.insert(0, replace(base, name="dequantised", call=copy))
     if (repairs := repairer.repairs) is not None:
-        if repairs != Repairs(depth=repairs.depth) or has_no_gradient:
-            views.insert(0, replace(base, name="repaired", call=call, repairs=repairs))
-        views.append(
-            replace(base, name="softened", call=call, repairs=replace(repairs, softened=True))
-        )
-    if repairer.shortcut:
-        views.append(replace(base, name="bypassed", call=call, repairs=repairer.shortcut))
-    ranked = _race(views, x, y, threat) or [base.calibrated(x)]
-    if ranked[0].name == "bypassed" and len(repairer.findings) > _MOST_FINDINGS:
-        findings = [f for f in findings if f not in repairer.findings[1:] or f == findings[0]]
-    is_still = scores_of(ranked[0], start) == scores_of(ranked[0], threat.random_point(x))
-    is_guessing = any(
-        finding.remedy == "none was found" or "fitted" in finding.remedy for finding in findings
+        is_changed = repairs != Repairs(depth=repairs.depth) or has_no_gradient
+        options = {
+            "repaired": repairs if is_changed else None,
+            "softened": replace(repairs, softened=True),
+            "bypassed": repairer.shortcut,
+            "inner scores": repairer.inner and replace(repairs, scores=repairer.inner[0]),
+        }
+        views += [replace(base, name=n, call=call, repairs=r) for n, r in options.items() if r]
+    return views
+
+
+def _without_gradient(view: View, x: Tensor, y: Tensor, threat: Threat) -> tuple[Access, bool]:
+    """Whether scores can stand in for a gradient, and whether they move at all.
+
+    They can if small changes add up: then finite differences mean something.
+    """
+    start = threat.random_point(x)
+    first, second = (
+        0.05 * (torch.rand_like(x) < 4 / x[0].numel()) * (0.5 - start).sign() for _ in "ab"
     )
-    return Diagnosis(
-        ranked,
-        findings,
-        has_no_gradient,
-        is_blind=is_guessing or _dead_share(ranked[0], start, y) > 0.5,
-        has_only_labels=bool(is_still.all(1).float().mean() > 0.5),
+    at_start, *moved = (
+        margin(scores_of(view, point), y).nan_to_num(0, 0, 0)
+        for point in (start, start + first, start + second, (start + first + second).clamp(0, 1), x)
     )
+    has_scores = bool((moved[3] != at_start).float().mean() >= 0.5)
+    rises = [lead - at_start for lead in moved]
+    adds_up = (rises[2] != 0).float().mean() >= 0.5 and cosine(rises[0] + rises[1], rises[2]) > 0.8
+    return Access.SCORES if adds_up and view.draws == 1 else Access.LABELS, has_scores
 
 
 def _dead_share(model: Model, x: Tensor, y: Tensor) -> float:
@@ -119,14 +159,28 @@ def _dead_share(model: Model, x: Tensor, y: Tensor) -> float:
     return float((gradient.flatten(1) == 0).all(1).float().mean())
 
 
+def _is_first_order(model: Model, x: Tensor, y: Tensor, threat: Threat) -> bool:
+    """Whether a short step along the gradient raises the margin by about what it promises."""
+    with same_draws():
+        scores, gradient = climb(model, x, lambda scores: margin(scores, y))
+    moved = (x + threat.radius / 20 * threat.steepest(gradient, x)).clamp(0, 1)
+    with same_draws():
+        rise = margin(scores_of(model, moved), y) - margin(scores, y)
+    ratio = float((rise / (gradient * (moved - x)).flatten(1).sum(1)).nanmedian())
+    # Half precision may round so short a step away.
+    return 0.1 < ratio < 5 or bool((rise == 0).float().mean() > 0.25)
+
+
 def _saturation(model: Model, x: Tensor, y: Tensor) -> list[Finding]:
     """Scores so far apart, or so squashed, that cross-entropy no longer follows them."""
     scores, gradient = climb(model, x, lambda scores: cross_entropy(scores, y))
+    lead, is_lost = -margin(scores, y), (gradient.flatten(1) == 0).all(1)
     if is_probability(scores):
-        return [Finding("saturated", "", "an output of probabilities or labels", "their logarithm")]
-    lead = -margin(scores, y)
-    is_lost = (gradient.flatten(1) == 0).all(1) | (lead > 50)
-    if (is_lost & (lead > 15)).float().mean() > 0.25:
+        cause = "an output of probabilities or labels"
+        return [Finding("saturated", "", cause, "their logarithm")] * (
+            is_lost.float().mean() > 0.25
+        )
+    if ((is_lost | (lead > 50)) & (lead > 15)).float().mean() > 0.25:
         cause = (
             f"the scale of the output (the winner typically leads by {float(lead.median()):.3g})"
         )
@@ -134,29 +188,20 @@ def _saturation(model: Model, x: Tensor, y: Tensor) -> list[Finding]:
     return []
 
 
-def _race(views: list[View], x: Tensor, y: Tensor, threat: Threat) -> list[View]:
-    """The views that run, ranked by how far a short attack on each gets."""
+def _race(views: list[View], x: Tensor, y: Tensor, threat: Threat) -> list[tuple[View, float]]:
+    """The views that run, ranked by how far a short attack on each gets in labels and scores."""
     start, entries = threat.random_point(x), []
     for view in views:
         try:
             view = view.calibrated(x)
-            found = pgd(
-                view,
-                x,
-                y,
-                threat,
-                steps=_RACE_STEPS,
-                loss=margin,
-                start=start,
-                decay=True,
-                confidence=None,
-            )
+            found = margin_pgd(view, x, y, threat, steps=_RACE_STEPS, start=start, confidence=None)
         except Exception:  # A repair that the model's code cannot bear is simply not used.
             continue
         entries.append((view, found))
+    judge = next((view for view, _ in entries if view.name == "repaired"), None)
 
-    def progress(entry: tuple[View, Tensor]) -> float:
-        lead = margin(scores_of(entries[0][0], entry[1]), y).nan_to_num(0)
-        return float(torch.tanh(lead / 8).mean())
+    def progress(found: Tensor) -> float:
+        lead = margin(scores_of(judge or entries[0][0], found), y).nan_to_num(0)
+        return float((torch.tanh(lead / 8) + (lead > 0)).mean())
 
-    return [view for view, _ in sorted(entries, key=progress, reverse=True)]
+    return sorted(((view, progress(found)) for view, found in entries), key=lambda e: -e[1])

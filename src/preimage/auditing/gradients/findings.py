@@ -12,7 +12,7 @@ RANDOM_RANK = 9
 @dataclass(frozen=True)
 class Finding:
     fault: str
-    """`missing`, `not finite`, `misleading`, `saturated`, `random` or `detected`."""
+    """`missing`, `not finite`, `misleading`, `saturated`, `deceptive`, `random` or `detected`."""
     module: str
     """The path of the submodule; empty for the model's own `forward`."""
     cause: str
@@ -25,6 +25,7 @@ class Finding:
             "not finite": "makes the gradient NaN or infinite",
             "misleading": "puts the gradient at odds with finite differences",
             "saturated": "saturates the scores",
+            "deceptive": "misleads the attacks that rely on scores",
             "random": "makes the model random",
             "detected": "catches plain attacks, but not adaptive ones",
         }[self.fault]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from preimage.attacks.approximations import graft
+from preimage.targets import calls
 
 
 def _words(text: str) -> frozenset[str]:
@@ -39,6 +40,7 @@ _LEAK = 0.15
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _HERE = os.path.dirname(__file__) + os.sep
+_TARGETS = os.path.dirname(calls.__file__) + os.sep
 
 Call = Callable[..., Any]
 
@@ -65,7 +67,7 @@ def name_of(function: Call) -> tuple[str, bool]:
 def calling_line() -> str:
     """The line of the model's own code that is running."""
     frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, _HERE)):
+    while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, _HERE, _TARGETS)):
         frame = frame.f_back
     # Code that was sent to a worker has lost its file's name, but its module has not.
     file = frame.f_globals.get("__file__") or frame.f_code.co_filename

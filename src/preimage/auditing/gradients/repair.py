@@ -30,6 +30,7 @@ class _Mend:
     source: Place
     end: Place
     remedy: str
+    is_fitted: bool = False
 
 
 def is_probability(scores: Tensor) -> bool:
@@ -52,7 +53,12 @@ class Repairer:
         """
         with same_draws():
             self.expected = scores_of(probe.call, (probe.first + probe.second) / 2)
-        self.is_repeatable = True
+        self.inner: tuple[Place, Finding] | None = None
+        """Scores inside the model that give its labels, but are not the scores that it shows."""
+        self.is_guessing = False
+        """Whether a link has no remedy, or only a fitted one."""
+        self.silenced: Finding | None = None
+        """Set where a submodule ran without gradients, which may or may not matter."""
         for depth in (100, 2, 1, 0):
             if trace := self._try(Repairs(depth=depth)):
                 self.repairs = self._walk(trace)
@@ -75,6 +81,7 @@ class Repairer:
         events = [event for group in trace.run.events.values() for event in group]
         self.random_events = [event for event in events if event.rank == RANDOM_RANK]
         repairs = replace(trace.run.repairs, scores=self._find_scores(trace))
+        self.inner = self._find_inner(trace) if repairs.scores == END else None
         end, trusted, mends = repairs.scores, [], 0
         while end != START and end in trace.changes and mends < _MOST_MENDS:
             trusted.append(end)
@@ -92,9 +99,11 @@ class Repairer:
             if not (mend and mended):
                 if now < 0.05:
                     self._note(trace, fidelities, trace.before(end)[-1], end, "none was found")
+                    self.is_guessing = True
                 end = best if now > 0.1 else trace.before(end)[-1]
                 continue
             self._note(trace, fidelities, mend.source, mend.end, mend.remedy)
+            self.is_guessing |= mend.is_fitted
             if not mends and (direct := _identity(trace, repairs, START, mend.end)):
                 self.shortcut = direct.repairs
             trace, repairs, end, trusted, mends = mended, mend.repairs, mend.source, [], mends + 1
@@ -103,9 +112,6 @@ class Repairer:
             cause = f"no_grad or inference_mode around {path}"
             self.silenced = Finding("missing", path, cause, "gradients switched back on")
         return repairs
-
-    silenced: Finding | None = None
-    """Set where a submodule ran without gradients, which may or may not matter to the scores."""
 
     def _find_scores(self, trace: Trace) -> Place:
         """The output, or where that is saturated, the last scores inside that decide the same."""
@@ -130,6 +136,19 @@ class Repairer:
                 self.findings.append(Finding("saturated", module, cause, f"scores read at {place}"))
                 return place
         return END
+
+    def _find_inner(self, trace: Trace) -> tuple[Place, Finding] | None:
+        shown = trace.value(END)
+        for place in (
+            trace.before(END) if END in trace.changes and not is_probability(shown) else ()
+        ):
+            scores = trace.value(place)
+            if scores.shape == shown.shape and (scores.argmax(1) == shown.argmax(1)).all():
+                if cosine(*(s - s.mean(1, keepdim=True) for s in (scores, shown))) > 0.999:
+                    return None
+                cause = self._blame(trace, place, END)
+                return place, Finding("deceptive", *cause, f"scores read at {place}")
+        return None
 
     def _best_mend(
         self, trace: Trace, repairs: Repairs, end: Place, trusted: list[Place], now: float
@@ -233,4 +252,11 @@ def _bridge(
 ) -> _Mend:
     shapes = trace.value(source).shape[1:], trace.value(end).shape[1:]
     bridged = replace(repairs, bridges={**repairs.bridges, end: Bridge(source, surrogate, *shapes)})
-    return _Mend(quality, bridged, source, end, f"BPDA with {surrogate.description}")
+    return _Mend(
+        quality,
+        bridged,
+        source,
+        end,
+        f"BPDA with {surrogate.description}",
+        not isinstance(surrogate, surrogates.Identity),
+    )

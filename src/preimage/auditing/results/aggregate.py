@@ -1,22 +1,21 @@
 """From the evidence of an audit to its report."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from preimage.attacks.libraries import square_fits
-from preimage.auditing.auditor import Settings
-from preimage.auditing.checks.self_test import NOT_REACHED
-from preimage.auditing.checks.signs import Check
+from preimage.auditing.checks.check import Check
 from preimage.auditing.gradients.findings import Finding
+from preimage.auditing.results import controls
+from preimage.auditing.results.evidence import Evidence, mean
 from preimage.auditing.results.report import Outcome, Report
 from preimage.auditing.results.statistics import wilson
-from preimage.auditing.results.verdict import Figures, is_masked, verdict
-from preimage.shards.result_store import Result
-from preimage.threats import Threat
+from preimage.auditing.results.storage import picture_name
+from preimage.auditing.results.verdict import is_masked, verdict
+from preimage.auditing.shard import CURVE_SHARES
+from preimage.auditing.stages import STAGES
+from preimage.targets.target import Access
 
 _UNEXPLAINED = Finding(
     "misleading",
@@ -24,118 +23,79 @@ _UNEXPLAINED = Finding(
     "a flat or rugged surface, with no single operation at fault,",
     "rescaled scores, softened gradients, restarts and query attacks",
 )
+_MISLED = Finding("deceptive", "", "its way of scoring", "a substitute, and a search by labels")
 _DETECTED = Finding("detected", "", "its detector", "high confidence, and PGD on the detector too")
 
 
-@dataclass
-class Evidence:
-    """What an audit has found so far."""
-
-    threat: Threat
-    settings: Settings
-    classes: int
-    shards: list[Tensor]
-    """The images of each."""
-    notes: list[str]
-    results: dict[int, Result] = field(default_factory=dict)
-    """Of the finished shards, by number."""
-    self_test: Check = NOT_REACHED
-    stopped_by: str | None = None
-
-    @property
-    def in_order(self) -> list[Result]:
-        return [self.results[number] for number in sorted(self.results)]
-
-    @property
-    def finished(self) -> Tensor:
-        """The images that got the full audit, in the order of `column`."""
-        return torch.cat([self.shards[0][:0], *(self.shards[n] for n in sorted(self.results))])
-
-    def column(self, name: str) -> Tensor:
-        return torch.cat([result.tensors[name] for result in self.in_order])
-
-    def mean(self, name: str) -> float:
-        return _mean(self.column(name)) if self.results else 0.0
-
-    def value(self, name: str, otherwise: Any) -> Any:
-        """What the first finished shard says about the model."""
-        return self.in_order[0].values.get(name, otherwise) if self.results else otherwise
-
-
 def aggregate(
-    evidence: Evidence, x: Tensor, y: Tensor, names: Any, origin: dict[str, Any]
+    evidence: Evidence, origin: dict[str, Any], files: Sequence[str] | None, asked: int
 ) -> Report:
-    finished = evidence.finished
-    adversarials, levels = x.clone(), torch.zeros_like(x, dtype=torch.uint8)
-    for number, result in evidence.results.items():
-        adversarials[evidence.shards[number]] = result.tensors["adversarials"].to(x)
-        levels[evidence.shards[number]] = result.tensors["levels"]
-    figures = Figures(
-        threat=str(evidence.threat),
-        images=len(x),
-        finished=len(finished),
-        classes=evidence.classes,
-        clean=evidence.mean("clean"),
-        plain=evidence.mean("plain"),
-        robust=evidence.mean("robust"),
-        certified=evidence.mean("proved") if evidence.settings.certificates else None,
+    """`asked` counts this process's queries, which include those of an unfinished shard."""
+    job, target, count = evidence.job, evidence.job.target, len(evidence.finished)
+    diagnosis: dict[str, Any] = next(iter(evidence.values("diagnosis")), {})
+    checks = [Check(**check) for shard in evidence.values("checks") for check in shard]
+    findings = [Finding(**finding) for finding in diagnosis.get("findings", [])]
+    plain, robust, misled = (
+        evidence.mean("plain"),
+        evidence.mean("robust"),
+        controls.is_misled(evidence),
     )
-    checks = [Check(**check) for check in evidence.value("checks", [])]
-    findings = [Finding(**finding) for finding in evidence.value("findings", [])]
-    masked = is_masked(figures, findings, checks, evidence.value("has_no_gradient", False))
-    has_detector = evidence.value("has_detector", False)
+    has_cause = misled or bool(findings) or any(check.fired for check in checks)
+    masked = diagnosis.get("has_no_gradient", False) or is_masked(plain - robust, count, has_cause)
+    masked = masked and target.offers == Access.GRADIENTS
+    if misled and target.offers == Access.GRADIENTS:
+        findings.append(_MISLED)
     if masked and not findings:
-        findings = [_DETECTED if has_detector else _UNEXPLAINED]
-    status = "inconclusive" if evidence.self_test.fired else "complete"
-    outcomes = _outcomes(evidence, y, evidence.threat.size(adversarials - x))
-    has_names = isinstance(names, Sequence) and len(names) == evidence.classes
-    machines = {
-        name: sorted({result.values[name] for result in evidence.in_order})
-        for name in ("device", "threads")
-    }
-    return Report(
-        verdict=verdict(figures, evidence.stopped_by, evidence.self_test.fired, masked, findings),
-        status="partial" if evidence.stopped_by else status,
+        findings = [_DETECTED if target.has_detector else _UNEXPLAINED]
+    self_test = controls.self_test(evidence)
+    doubts = [controls.consistency(evidence), self_test, controls.sufficiency(evidence)]
+    doubt = next((check for check in doubts if check.fired), None)
+    outcomes, has_proofs = _outcomes(evidence, files), job.settings.certificates
+    machines = {name: sorted(set(evidence.values(name))) for name in ("device", "threads")}
+    queries = evidence.queries + diagnosis.get("queries", 0) + sum(evidence.values("queries"))
+    report = Report(
+        verdict="",
+        status="partial" if evidence.stopped_by else "inconclusive" if doubt else "complete",
         stopped_by=evidence.stopped_by,
-        threat=figures.threat,
-        images=len(x),
-        finished=len(finished),
-        clean_accuracy=figures.clean,
-        plain_accuracy=figures.plain,
-        robust_accuracy=figures.robust,
-        robust_interval=list(wilson(figures.robust, len(finished))),
-        certified_accuracy=figures.certified,
+        threat=str(job.threat),
+        images=len(evidence.x),
+        finished=count,
+        clean_accuracy=evidence.mean("clean"),
+        plain_accuracy=plain,
+        robust_accuracy=robust,
+        robust_interval=list(wilson(robust, count)),
+        certified_accuracy=evidence.mean("proved") if has_proofs else None,
         masked=masked,
-        false_alarms=evidence.mean("rejected") if has_detector else None,
-        draws=evidence.value("draws", 1),
+        false_alarms=mean(1 - evidence.column("accepted")) if target.has_detector else None,
+        draws=job.draws,
         findings=findings,
         checks=checks,
-        self_test=evidence.self_test,
-        notes=evidence.notes + _notes(evidence, x, outcomes),
-        attacks=_tally(evidence.in_order),
-        curve=_curve(evidence.results.get(0), evidence.threat.radius),
-        classes=[str(name) for name in names] if has_names else None,
+        self_test=self_test,
+        notes=evidence.notes + _notes(evidence, outcomes),
+        attacks=_tally(evidence),
+        curve=_curve(evidence, robust) if count else None,
+        classes=target.names if len(target.names) == target.classes else None,
         provenance=origin | machines,
         outcomes=outcomes,
-        originals=x,
-        adversarials=adversarials,
-        eight_bit=levels,
+        originals=evidence.x,
+        adversarials=evidence.adversarials,
+        eight_bit=evidence.levels,
+        name=target.name,
+        access=Access(0 if misled else diagnosis.get("access", target.offers)).name.lower(),
+        queries=max(queries, asked) if evidence.stopped_by else queries,
+        controls=[controls.race(evidence), controls.label_control(evidence), *doubts[::2]],
+        confidence=getattr(target.module, "confidence", None) if has_proofs else None,
     )
+    return replace(report, verdict=verdict(report, target.classes, doubt, evidence.cause))
 
 
-def _mean(values: Tensor) -> float:
-    return float(values.double().sum()) / len(values)
-
-
-def _notes(evidence: Evidence, x: Tensor, outcomes: list[Outcome]) -> list[str]:
+def _notes(evidence: Evidence, outcomes: list[Outcome]) -> list[str]:
     notes = []
-    if (draws := evidence.value("draws", 1)) > 1:
+    if (draws := evidence.job.draws) > 1:
         notes.append(
             f"The model is random. Each figure is an expected accuracy over {draws} "
-            "fresh draws. Square, APGD and FAB were left out, since one lucky draw would stop them."
+            "fresh draws. Square was left out, since one lucky draw would stop it."
         )
-    elif not square_fits(x, evidence.threat):
-        notes.append("Square was left out: in L2 it needs square images of 10×10 or more.")
     if fragile := sum(outcome.outcome == "broken" and not outcome.png for outcome in outcomes):
         notes.append(
             f"{fragile} of the adversarial images have no 8-bit PNG form that is inside the threat "
@@ -144,46 +104,72 @@ def _notes(evidence: Evidence, x: Tensor, outcomes: list[Outcome]) -> list[str]:
     return notes
 
 
-def _tally(results: list[Result]) -> list[dict[str, Any]]:
-    totals: dict[str, dict[str, Any]] = {}
-    for result in results:
-        for name, (tried, broke) in result.values["tally"].items():
-            total = totals.setdefault(name, {"name": name, "runs": 0, "broke": 0})
-            total["runs"] += tried
-            total["broke"] += broke
-    return list(totals.values())
+def _tally(evidence: Evidence) -> list[dict[str, Any]]:
+    """What each stage broke and cost, in their order."""
+    rows = []
+    for name in (stage.name for stage in STAGES):
+        if parts := [tally[name] for tally in evidence.values("tally") if name in tally]:
+            runs, broke, queries = map(sum, zip(*parts, strict=True))
+            rows.append({"name": name, "runs": runs, "broke": broke, "queries": queries})
+    return rows
 
 
-def _curve(first: Result | None, radius: float) -> dict[str, Any] | None:
-    """At the threat's own radius, the sample takes the full audit's outcomes."""
-    if first is None:
-        return None
-    radii, tensors = first.values["radii"], first.tensors
-    ceiling = torch.stack([tensors["robust" if size >= radius else "clean"] for size in radii])
-    lines = {
-        "plain": tensors["plain by radius"],
-        "adaptive": tensors["adaptive by radius"]
-        .minimum(tensors["plain by radius"])
-        .minimum(ceiling),
-        "proved": tensors.get("proved by radius"),
+def _curve(evidence: Evidence, robust: float) -> dict[str, Any]:
+    """Accuracy up to the threat's radius, from each image's least distance."""
+    threat, distances = evidence.job.threat, evidence.column("distances")
+    radii = [share * threat.radius for share in CURVE_SHARES]
+    start = mean(evidence.column("clean") * evidence.column("accepted"))
+    # A random model's accuracy is a mean over draws, which a distance only approximates.
+    between = [min(start, max(robust, mean(distances > radius))) for radius in radii[1:-1]]
+    proved_shares = evidence.column("proved_shares")
+    proved = [mean(proved_shares >= max(share, CURVE_SHARES[1])) for share in CURVE_SHARES]
+    return {
+        "images": len(distances),
+        "radius": threat.radius,
+        "radii": radii,
+        "plain": None,
+        "adaptive": [start, *between, robust],
+        "proved": proved if evidence.job.settings.certificates else None,
     }
-    means = {name: None if rows is None else list(map(_mean, rows)) for name, rows in lines.items()}
-    return {"images": ceiling.shape[1], "radius": radius, "radii": radii, **means}
 
 
-def _outcomes(evidence: Evidence, y: Tensor, distances: Tensor) -> list[Outcome]:
-    outcomes = [Outcome(index, label, "unfinished") for index, label in enumerate(y.tolist())]
-    names = ("clean", "robust", "proved", "predictions", "has_png")
+def _outcomes(evidence: Evidence, files: Sequence[str] | None) -> list[Outcome]:
+    outcomes = [
+        Outcome(index, label, "unfinished", file=str(files[index]) if files else None)
+        for index, label in enumerate(evidence.y.tolist())
+    ]
+    names = ("clean", "accepted", "robust", "proved", "predictions", "has_png", "distances")
     for number, result in evidence.results.items():
-        columns = (result.tensors[name].tolist() for name in names)
-        rows = zip(
-            evidence.shards[number].tolist(), result.values["attacks"], *columns, strict=True
-        )
-        for index, attack, clean, robust, proved, prediction, has_png in rows:
-            kinds = {"wrong": clean < 0.5, "broken": robust < 0.5, "proved": proved}
+        shard, columns = evidence.shards[number], [result.tensors[name].tolist() for name in names]
+        sizes = evidence.job.threat.size(evidence.adversarials[shard].double() - evidence.x[shard])
+        rows = zip(shard.tolist(), result.values["attacks"], sizes.tolist(), *columns, strict=True)
+        for (
+            index,
+            attack,
+            size,
+            clean,
+            accepted,
+            robust,
+            proved,
+            prediction,
+            has_png,
+            least,
+        ) in rows:
+            kinds = {
+                "wrong": clean < 0.5,
+                "rejected": not accepted,
+                "broken": robust < 0.5,
+                "proved": proved,
+            }
             kind = next((name for name, applies in kinds.items() if applies), "survived")
-            png = f"adversarials/{index:05d}.png" if has_png and kind == "broken" else None
-            gap = {"wrong": 0.0, "broken": float(distances[index])}.get(kind)
-            label = outcomes[index].label
-            outcomes[index] = Outcome(index, label, kind, robust, attack, gap, prediction, png)
+            outcomes[index] = replace(
+                outcomes[index],
+                outcome=kind,
+                accuracy=robust,
+                attack=attack,
+                distance={"wrong": 0.0, "rejected": 0.0, "broken": size}.get(kind),
+                prediction=prediction,
+                png=picture_name(index) if has_png and kind == "broken" else None,
+                least_distance=least if math.isfinite(least) else None,
+            )
     return outcomes

@@ -3,63 +3,76 @@
 import json
 import platform
 from contextlib import suppress
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import preimage
-from preimage.auditing.results.report import remove_report
+from preimage.attacks.boundary import bisect
+from preimage.auditing.checks.sanity import answers, differs
+from preimage.auditing.job import Job
+from preimage.auditing.results.storage import check_folder, remove_report
+from preimage.auditing.stages.search import Search
 from preimage.data.dataset import digest
 from preimage.errors import Error, first_line, require
-from preimage.runtime.files import check_writable
 from preimage.shards.result_store import Result, ResultStore
-from preimage.targets.calls import scores_of
-from preimage.targets.model_state import same_draws
-from preimage.threats import Threat
 
 _IDENTITY = "identity"
+_BRACKETS, _BISECTIONS = 6, 10
+# Another processor or thread count changes the scores by less than this share of their spread.
+_ROUNDING = 0.01
 
 
-def provenance(model: nn.Module, x: Tensor, y: Tensor, settings: dict[str, Any]) -> dict[str, Any]:
+def provenance(job: Job, x: Tensor, y: Tensor) -> dict[str, Any]:
     """What someone needs to repeat the audit, and to know that it is the same one."""
     libraries = {name: metadata.version(name) for name in ("numpy", "pyautoattack", "foolbox")}
     versions = {"preimage": preimage.__version__, "torch": str(torch.__version__), **libraries}
-    weights = [value for value in model.state_dict().values() if isinstance(value, Tensor)]
-    structure = repr([(path, type(part).__name__) for path, part in model.named_modules()])
     return {
         "versions": {**versions, "python": platform.python_version()},
-        "settings": settings,
-        "model": type(model).__name__,
-        "model_sha256": digest(torch.tensor(list(structure.encode())), *weights),
+        "settings": asdict(job.settings),
+        "model": type(job.target.module).__name__,
+        "model_sha256": job.target.fingerprint(),
         "data_sha256": digest(x, y),
-    }
+    } | job.target.provenance
 
 
-def behaviour(model: nn.Module, x: Tensor, threat: Threat, like: Tensor) -> Tensor:
-    """Scores near `x`, which tell apart models that differ only in their code.
+def boundary_probes(search: Search) -> Tensor:
+    """Close pairs of points on either side of the boundaries of the labels and of the detector.
 
-    Empty for a model that draws from a generator of its own, and so never repeats itself.
+    Any change to a model's decisions or thresholds shows there, even if it returns bare labels.
     """
-
-    def scores() -> Tensor:
-        with same_draws():
-            return scores_of(model, threat.random_point(x).to(like)).nan_to_num(0, 0, 0).cpu()
-
-    first = scores()
-    return first if _agree(first, scores()) else first[:0]
-
-
-def _agree(first: Tensor, second: Tensor) -> bool:
-    """Up to the rounding that another processor or thread count brings."""
-    if not (len(first) and len(second)):
-        return True
-    slack = 1e-3 * float(first.std())
-    return first.shape == second.shape and (
-        float(((first - second).abs() <= slack).float().mean()) >= 0.9
+    referee, x = search.referee, search.x
+    if search.is_random:
+        return x[:0]
+    rows = (referee.distances > 0).logical_and(referee.distances.isfinite()).nonzero()[:, 0]
+    rows = rows[:_BRACKETS].to(x.device)
+    pairs: tuple[Tensor, ...] = bisect(
+        referee.fools, x[rows], referee.closest[rows].float(), rows, _BISECTIONS
     )
+    if search.target.has_detector:
+        odd = torch.cat([search.best.points, search.threat.random_edge(x), torch.rand_like(x)])
+        found = referee.rejected(odd).nonzero()[:_BRACKETS, 0]
+        rows = found % len(x)
+        pairs += bisect(lambda p, _: referee.rejected(p), x[rows], odd[found], rows, _BISECTIONS)
+    return torch.cat(pairs)
+
+
+def behaves_the_same(job: Job, result: Result, x: Tensor) -> bool:
+    """Whether the model answers a stored shard's clean and attacked images as it did then."""
+    target, stored, x = job.target, result.tensors["answers"], x.to(job.pool.device)
+    now = answers(target, torch.cat([result.tensors["probes"].to(x), x]), job.draws)
+    if now.shape != stored.shape:
+        return False
+    if job.draws > 1:
+        noise = float((now[1].sum() + 1e-9) / (stored[1].sum() + 1e-9))
+        return 0.8 < noise < 1.25 and float(differs(stored, now, _ROUNDING).float().mean()) < 0.03
+    proved = result.tensors["proved"]
+    is_proved = not proved.any() or target.certify(x[proved], job.threat).all()
+    return bool(is_proved and not (stored[1].any() or differs(stored, now, _ROUNDING).any()))
 
 
 def _identity(threat: str, origin: dict[str, Any]) -> dict[str, Any]:
@@ -73,13 +86,16 @@ def _identity(threat: str, origin: dict[str, Any]) -> dict[str, Any]:
 
 
 def open_store(
-    folder: Path, threat: Threat, origin: dict[str, Any], scores: Tensor, overwrite: bool
+    folder: Path, threat: str, origin: dict[str, Any], images: int, overwrite: bool
 ) -> ResultStore:
-    """The shards in `folder`, if they belong to this audit. `overwrite` clears the folder."""
-    place, report = folder / "shards", folder / "report.json"
-    check_writable(place / _IDENTITY)
-    store, mine = ResultStore(place), _identity(str(threat), origin)
-    stored = [*place.glob("[0-9]" * 6 + ".safetensors"), *place.glob("self-test.safetensors")]
+    """The shards in `folder`, if they have this audit's settings. `overwrite` clears the folder."""
+    store, mine, report = (
+        ResultStore(folder / "shards"),
+        _identity(threat, origin),
+        folder / "report.json",
+    )
+    check_folder(folder, range(images))
+    stored = store.own_files("[0-9]" * 6, "self-test", _IDENTITY)
     if overwrite:
         try:
             for path in stored:
@@ -94,14 +110,13 @@ def open_store(
             content = json.loads(report.read_bytes())
             others.append(_identity(content["threat"], content["provenance"]))
         changed = [name for other in others for name in mine if other.get(name) != mine[name]]
-        changed += [] if _agree(earlier.tensors["scores"], scores) else ["model"]
-        _refuse_if(changed, folder, f"an audit with another {next(iter(changed), '')}")
+        refuse_if(changed, folder, f"an audit with another {next(iter(changed), '')}")
         return store
     else:
-        _refuse_if(stored or report.exists(), folder, "results that this audit cannot go on from")
-    store.put(_IDENTITY, Result(mine, {"scores": scores}))
+        refuse_if(stored or report.exists(), folder, "results that this audit cannot go on from")
+    store.put(_IDENTITY, Result(mine))
     return store
 
 
-def _refuse_if(condition: object, folder: Path, what: str) -> None:
+def refuse_if(condition: object, folder: object, what: str) -> None:
     require(not condition, f"{folder} holds {what}: choose another folder, or use --overwrite")

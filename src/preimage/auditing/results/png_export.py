@@ -1,58 +1,49 @@
 """Adversarial images that still work once they are saved in 8 bits."""
 
-import io
-from functools import partial
-
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
+from preimage.attacks.batches import Attack, propose
 from preimage.attacks.referee import Referee
-from preimage.auditing.gradients.views import View
-from preimage.auditing.stages.plan import adaptive_attack, propose
-from preimage.reports.pictures import as_png
 from preimage.threats import Threat, per_image
 
 
-def _on_grid(candidates: Tensor, x: Tensor, threat: Threat) -> Tensor:
+def _in_levels(x: Tensor) -> Tensor:
+    """On the scale of 0 to 255, and exactly whole where the image came from 8 bits."""
+    levels = x.cpu().double() * 255
+    return levels.round().where((levels - levels.round()).abs() < 1e-4, levels)
+
+
+def _is_inside(levels: Tensor, x: Tensor, threat: Threat) -> Tensor:
+    return threat.size((levels - _in_levels(x)) / 255) <= threat.radius
+
+
+def on_grid(candidates: Tensor, x: Tensor, threat: Threat) -> Tensor:
     """The nearest 8-bit images; where that leaves the threat, rounded towards x instead."""
-    nearest = (candidates * 255).round() / 255
-    towards = torch.where(
-        candidates > x, (candidates * 255 + 1e-3).floor(), (candidates * 255 - 1e-3).ceil()
-    )
+    levels, clean = _in_levels(candidates), _in_levels(x)
+    nearest, towards = levels.round(), torch.where(levels > clean, levels.floor(), levels.ceil())
     if threat.is_box:
-        return nearest.where((nearest - x).abs() <= threat.radius + 1e-7, towards / 255)
-    return nearest.where(per_image(threat.size(nearest - x) <= threat.radius, x), towards / 255)
+        fits = (nearest - clean).abs() / 255 <= threat.radius
+    else:
+        fits = per_image(_is_inside(nearest, x, threat), x)
+    return nearest.where(fits, towards).to(x) / 255
 
 
-def _through_png(images: Tensor) -> Tensor:
-    decoded = [
-        np.asarray(Image.open(io.BytesIO(as_png(image)))) for image in images.numpy(force=True)
-    ]
-    levels = torch.tensor(np.stack(decoded)).view(len(images), *images.shape[2:], -1)
-    return levels.permute(0, 3, 1, 2).contiguous().to(images.device)
+def eight_bit(referee: Referee, retry: Attack | None) -> tuple[Tensor, Tensor]:
+    """The adversarials as bytes, and which of them lie in the threat and fool the model so.
 
-
-def eight_bit(referee: Referee, view: View, steps: int) -> tuple[Tensor, Tensor]:
-    """The adversarials as bytes, and which of them lie in the threat and fool the model when they
-    are read back from a PNG file.
+    `retry` pushes those that sat on the boundary further past it.
     """
     x, y, threat = referee.x, referee.y, referee.threat
     levels, works = torch.zeros_like(x, dtype=torch.uint8), torch.zeros_like(y, dtype=torch.bool)
-    left = ((referee.accuracy < 0.5) & (referee.clean >= 0.5)).nonzero()[:, 0]
-    candidates = referee.adversarials[left]
-    for is_retry in (False, True) if x.shape[1] in (1, 3) else ():
-        if not len(left):
-            break
-        if is_retry:
-            # Those that sat on the boundary are pushed further past it.
-            attack = partial(adaptive_attack(view, steps), step_size=threat.radius / 4)
-            start = referee.adversarials[left]
-            candidates = propose(attack, x[left], y[left], threat, referee.batch_size, start=start)
-        levels[left] = _through_png(_on_grid(candidates, x[left], threat))
-        read_back = levels[left].to(x) / 255
-        is_inside = threat.size(read_back - x[left]) <= threat.radius + 1e-7
-        works[left] = is_inside & (referee.measure(read_back, y[left]) < 0.5)
+    left = ((referee.accuracy < 0.5) & (referee.clean * referee.accepted >= 0.5)).nonzero()[:, 0]
+    for attack in (None, retry)[: 1 + bool(retry)] if x.shape[1] in (1, 3) else ():
+        found = referee.adversarials[left]
+        if attack:
+            part = x[left].float(), y[left], threat, referee.batch_size
+            found = propose(attack, *part, start=found.float())
+        levels[left] = (on_grid(found, x[left], threat) * 255).round().byte()
+        is_inside = _is_inside(levels[left].cpu().double(), x[left], threat).to(x.device)
+        works[left] = is_inside & (referee.measure(levels[left].to(x) / 255, y[left]) < 0.5)
         left = left[~works[left]]
     return levels, works

@@ -1,21 +1,19 @@
-"""The result of an audit, and its files."""
+"""The result of an audit."""
 
 import json
 from dataclasses import asdict, dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from torch import Tensor
 
-from preimage.auditing.checks.signs import Check
+from preimage.auditing.checks.check import Check
 from preimage.auditing.gradients.findings import Finding
-from preimage.errors import Error, first_line, require
-from preimage.reports.pictures import as_png
-from preimage.runtime.files import PathLike, writing
+from preimage.runtime.files import PathLike
 
-FORMAT_VERSION = 1
-_TENSORS = ("originals", "adversarials", "eight_bit")
+FORMAT_VERSION = 2
+TENSORS = ("originals", "adversarials", "eight_bit")
+# A report keeps the version that it was made in, and shows only what that version knew.
+_SINCE_VERSION_2 = ("name", "access", "queries", "controls", "confidence", "file", "least_distance")
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Outcome:
     index: int
     label: int
     outcome: str
-    """`wrong` before any attack, `broken`, `survived`, `proved`, or `unfinished`."""
+    """`wrong` or `rejected` before any attack, `broken`, `survived`, `proved`, or `unfinished`."""
     accuracy: float | None = None
     """1 or 0; for a random model, the share of fresh draws that were right."""
     attack: str | None = None
@@ -35,6 +33,10 @@ class Outcome:
     """On the adversarial image."""
     png: str | None = None
     """An 8-bit file that lies in the threat and still fools the model, if there is one."""
+    file: str | None = None
+    """The file that the image came from."""
+    least_distance: float | None = None
+    """The least change that was seen to fool the model, inside the threat or beyond it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,7 @@ class Report:
     status: str
     """`complete`, `partial` or `inconclusive`. Only `complete` passes a gate."""
     stopped_by: str | None
-    """What made it partial: `the time budget` or `Ctrl-C`."""
+    """What made it partial, such as `the time budget` or `Ctrl-C`."""
     threat: str
     images: int
     finished: int
@@ -77,85 +79,41 @@ class Report:
     """Shaped like the images: the attack that worked, else the clean image."""
     eight_bit: Tensor = field(repr=False)
     """The content of each outcome's `png`."""
+    name: str | None = None
+    """Of the model, as the user gave it."""
+    access: str | None = None
+    """What the attacks could rely on: `gradients`, `scores` or `labels`."""
+    queries: int | None = None
+    """The images that were sent to the model, in all."""
+    controls: list[Check] = field(default_factory=list)
+    """The audit's checks on itself, besides the self-test."""
+    confidence: float | None = None
+    """Of each proof behind `certified_accuracy`: 1 for an exact one."""
+    format_version: int = FORMAT_VERSION
 
     def passes(self, least_accuracy: float) -> bool:
+        """Whether the audit is complete, and at least that share of the images is robust."""
         return self.status == "complete" and self.robust_accuracy >= least_accuracy
 
     def summary(self) -> dict[str, Any]:
         """The content of `report.json`."""
-        content = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _TENSORS}
+        content = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in TENSORS}
         content["findings"] = [{**asdict(f), "summary": f.summary} for f in self.findings]
-        text = json.dumps({"format_version": FORMAT_VERSION, **content}, default=asdict)
-        summary: dict[str, Any] = json.loads(text)
+        summary: dict[str, Any] = json.loads(json.dumps(content, default=asdict))
+        for part in (summary, *summary["outcomes"]) if self.format_version == 1 else ():
+            for name in _SINCE_VERSION_2:
+                part.pop(name, None)
         return summary
 
     def save(self, folder: PathLike) -> None:
-        """Write `report.html`, `report.json`, `images.safetensors` and `adversarials/*.png`."""
-        from preimage.reports.page import audit_page
+        """Write `report.html`, `report.json`, `images.safetensors` and `adversarials/*.png`.
 
-        folder, summary = Path(folder), self.summary()
-        page = audit_page(
-            summary, self.originals.float().numpy(), self.adversarials.float().numpy()
-        )
-        stale = _earlier_pictures(folder) - {outcome.png for outcome in self.outcomes}
-        for outcome, levels in zip(self.outcomes, self.eight_bit, strict=True):
-            if outcome.png:
-                with writing(folder / outcome.png, durable=False) as file:
-                    file.write(as_png(levels.numpy() / 255))
-        tensors = {name: getattr(self, name).contiguous().clone() for name in _TENSORS}
-        for name, content in [
-            ("images.safetensors", safetensors.torch.save(tensors)),
-            ("report.html", page.encode(errors="backslashreplace")),
-            ("report.json", json.dumps(summary, indent=1).encode()),
-        ]:
-            with writing(folder / name) as file:
-                file.write(content)
-        _remove_pictures(folder, stale)
+        Args:
+            folder: Where to. An earlier report there is replaced.
 
+        Raises:
+            Error: A file that no report wrote is in the way, or the folder cannot be written.
+        """
+        from preimage.auditing.results.storage import save_report
 
-def remove_report(folder: Path) -> None:
-    """Delete what `Report.save` wrote, and nothing else."""
-    _remove_pictures(folder, _earlier_pictures(folder))
-    for name in ("images.safetensors", "report.html", "report.json"):
-        (folder / name).unlink(missing_ok=True)
-
-
-def _remove_pictures(folder: Path, names: set[str]) -> None:
-    for name in names:
-        (folder / "adversarials" / Path(name).name).unlink(missing_ok=True)
-
-
-def _earlier_pictures(folder: Path) -> set[str]:
-    """The pictures of the report that is about to be replaced, which would pass for this one's."""
-    try:
-        outcomes = json.loads((folder / "report.json").read_bytes())["outcomes"]
-        return {outcome["png"] for outcome in outcomes if outcome["png"]}
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()
-
-
-def load_report(folder: PathLike) -> Report:
-    """Open what `Report.save` wrote."""
-    path = Path(folder) / "report.json"
-    try:
-        content = json.loads(path.read_bytes())
-        version = content.pop("format_version")
-        require(version == FORMAT_VERSION, f"{path} has format version {version}: upgrade preimage")
-        content["findings"] = [
-            Finding(**{k: v for k, v in finding.items() if k != "summary"})
-            for finding in content["findings"]
-        ]
-        content["checks"] = [Check(**check) for check in content["checks"]]
-        content["self_test"] = Check(**content["self_test"])
-        content["outcomes"] = [Outcome(**outcome) for outcome in content["outcomes"]]
-        content |= safetensors.torch.load(path.with_name("images.safetensors").read_bytes())
-        return Report(**content)
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        safetensors.SafetensorError,
-    ) as error:
-        raise Error(f"cannot open the report in {folder}: {first_line(error)}") from error
+        save_report(self, folder)

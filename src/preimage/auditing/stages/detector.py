@@ -3,6 +3,7 @@
 It nearly always ends by comparing a number with a threshold, and that number has a gradient.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from torch.overrides import TorchFunctionMode
 from preimage.attacks.gradient import climb
 from preimage.attacks.losses import margin
 from preimage.auditing.gradients.operations import name_of
+from preimage.auditing.results.png_export import on_grid
+from preimage.auditing.stages.search import Search
+from preimage.auditing.stages.stage import Stage
 from preimage.protocols import Rejects
 from preimage.targets.calls import Model
 from preimage.threats import L2, Threat, per_image
@@ -84,3 +88,25 @@ def evade(
         if not len(left):
             break
     return found
+
+
+def evasion(name: str, place: int, level: int) -> Stage:
+    """Towards the rival that has come `place`-th nearest, counting from 0."""
+
+    def run(search: Search, index: Tensor) -> Tensor:
+        attack = partial(evade, search.view, search.target, steps=100)
+        return search.propose(attack, index, targets=search.nearest_rival(index, place))
+
+    def applies(search: Search) -> bool:
+        return search.target.has_detector and search.diagnosis.has_gradient
+
+    return Stage(name, run, applies, 400, level=level)
+
+
+# A detector may be noticing only that an attack's pixels are not those of an 8-bit file.
+EIGHT_BITS = Stage(
+    "rounding to 8 bits",
+    lambda search, index: on_grid(search.best.points[index], search.x[index], search.threat),
+    lambda search: search.target.has_detector,
+    1,
+)
