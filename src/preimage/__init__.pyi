@@ -5,8 +5,8 @@ from .atlas.model import AtlasClassifier as AtlasClassifier
 from .atlas.settings import AtlasSettings as AtlasSettings
 from .auditing.api import audit as audit
 from .auditing.results.report import Report as Report
-from .certificate import Certificate as Certificate
 from .auditing.results.storage import load_report as load_report
+from .certificate import Certificate as Certificate
 from .data.dataset import Data as Data
 from .data.pictures.preparation import Preparation as Preparation
 from .data.reader import read as read
