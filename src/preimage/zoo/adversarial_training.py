@@ -5,32 +5,14 @@ import copy
 from torch import Tensor, nn
 from torch.nn import functional
 
-from preimage.attacks.gradient import fgsm, pgd
 from preimage.errors import require
+from preimage.hardening.training import examples, pgd_loss, train_classifier
 from preimage.threats import Threat
 from preimage.zoo.build_context import BuildContext
-from preimage.zoo.networks import train_classifier
-
-# A short attack falls short of the worst case. A slightly larger threat makes up for that.
-_OVERSHOOT = 1.1
 
 
 def usual_epsilon(context: BuildContext) -> float:
     return 0.3 if context.shape[0] == 1 else 8 / 255
-
-
-def examples(
-    network: nn.Module, x: Tensor, y: Tensor, attack: str, threat: Threat, steps: int = 10
-) -> Tensor:
-    """Adversarial examples for training, made with the network's statistics held still."""
-    was_training = network.training
-    network.eval()
-    if attack == "fgsm":
-        found = fgsm(network, x, y, threat)
-    else:
-        found = pgd(network, x, y, threat, steps=steps, decay=True, momentum=0.5, confidence=None)
-    network.train(was_training)
-    return found
 
 
 def build(
@@ -48,9 +30,7 @@ def build(
     def train(network: nn.Module) -> None:
         def loss(x: Tensor, y: Tensor, done: float) -> Tensor:
             if attack == "pgd":
-                # At the full radius from the start, training can collapse to a constant.
-                grown = threat.scaled(_OVERSHOOT * min(1, 0.3 + 3 * done))
-                return functional.cross_entropy(network(examples(network, x, y, attack, grown)), y)
+                return pgd_loss(network, x, y, done, threat)
             attacked = examples(network, x, y, attack, threat)
             return sum(functional.cross_entropy(network(v), y) for v in (x, attacked)) / 2  # type: ignore[return-value]
 

@@ -11,11 +11,12 @@ from preimage.data.dataset import Data, digest
 from preimage.data.pictures.preparation import Preparation
 from preimage.data.reader import read
 from preimage.data.sources.named import NAMED_SETS, cache_folder
+from preimage.hardening.training import train_classifier
 from preimage.models.catalogue import BUNDLED
 from preimage.runtime.model_file import read_model, write_model
 from preimage.runtime.seeds import seeded
 from preimage.runtime.training_loop import Run
-from preimage.zoo.networks import small_classifier, train_classifier
+from preimage.zoo.networks import small_classifier
 
 Module = TypeVar("Module", bound=nn.Module)
 

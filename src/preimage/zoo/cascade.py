@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from preimage.hardening.training import examples, train_classifier
 from preimage.threats import Threat
 from preimage.zoo import adversarial_training
-from preimage.zoo.adversarial_training import examples, usual_epsilon
+from preimage.zoo.adversarial_training import usual_epsilon
 from preimage.zoo.build_context import BuildContext
-from preimage.zoo.networks import train_classifier
 
 EMBEDDING_WEIGHT = 0.005
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from preimage.hardening.training import train_classifier
 from preimage.runtime.kernels import Linear
 from preimage.zoo.build_context import BuildContext
-from preimage.zoo.networks import train_classifier
 
 _FALSE_ALARMS = 0.01
 

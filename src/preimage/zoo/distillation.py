@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from preimage.errors import require
+from preimage.hardening.training import train_classifier
 from preimage.zoo.build_context import BuildContext
-from preimage.zoo.networks import train_classifier
 
 
 def distillation_loss(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:

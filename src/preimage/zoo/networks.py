@@ -1,21 +1,7 @@
-"""The small networks that the defences share, and their training."""
-
-from collections.abc import Callable
+"""The small networks that the defences share."""
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-
-from preimage.data.augmentation import BROAD, Augmentation
-from preimage.data.dataset import Data
-from preimage.runtime.kernels import low_precision
-from preimage.runtime.training_loop import Run, descend, fit, one_cycle, steps_for
-
-BatchLoss = Callable[[Tensor, Tensor, float], Tensor]
-"""Takes images, labels, and the fraction of training done."""
-
-_BATCH_SIZE = 128
-_LEAST_STEPS_AN_EPOCH = 10
 
 
 class Defended(nn.Module):
@@ -62,40 +48,3 @@ def activations(classifier: nn.Module) -> list[str]:
     modules = list(classifier.named_modules())
     weighted = [path for path, part in modules if isinstance(part, nn.Conv2d | nn.Linear)]
     return [path for path, part in modules if isinstance(part, kinds)] or weighted[:-1]
-
-
-def train_classifier(
-    stage: str,
-    network: nn.Module,
-    data: Data,
-    epochs: float,
-    run: Run,
-    loss: BatchLoss | None = None,
-    *,
-    rate: float = 4e-3,
-    warp: float = 1.0,
-) -> None:
-    """Minimise `loss`, by default the cross-entropy, on warped batches."""
-    optimizer = torch.optim.AdamW(
-        network.parameters(), rate, (0.9, 0.99), weight_decay=0.03, fused=True
-    )
-    augmentation = Augmentation.suited_to(data.images, data.labels, warp, BROAD)
-
-    def step(batch: Tensor, done: float) -> Tensor:
-        y = data.labels[batch]
-        x = augmentation(data.images[batch], y)
-        with low_precision(x.device):
-            value = loss(x, y, done) if loss else functional.cross_entropy(network(x), y)
-        return descend(optimizer, value, one_cycle(done, warm_up=0.15))
-
-    steps = steps_for(epochs, max(len(data), _LEAST_STEPS_AN_EPOCH * _BATCH_SIZE), _BATCH_SIZE)
-    fit(
-        stage,
-        step,
-        network,
-        [optimizer],
-        examples=len(data),
-        batch_size=_BATCH_SIZE,
-        steps=steps,
-        run=run,
-    )

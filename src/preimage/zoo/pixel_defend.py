@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from preimage.hardening.training import train_classifier
 from preimage.runtime.kernels import linear
 from preimage.zoo.build_context import BuildContext
-from preimage.zoo.networks import Defended, train_classifier
+from preimage.zoo.networks import Defended
 
 _LEVELS = 256
 _MARGIN = 2

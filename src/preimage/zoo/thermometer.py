@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from preimage.errors import require
+from preimage.hardening.training import train_classifier
 from preimage.zoo.build_context import BuildContext
-from preimage.zoo.networks import Defended, train_classifier
+from preimage.zoo.networks import Defended
 
 
 class Thermometer(nn.Module):
