@@ -27,6 +27,7 @@ def evaluate(
     ] = None,
     split: options.Split = "test",
     limit: options.Limit = None,
+    bits: options.Bits = None,
     seed: options.Seed = 0,
     solver: options.Solver = None,
     steps: options.Steps = None,
@@ -42,7 +43,7 @@ def evaluate(
     loaded = preimage.load(
         model, device=device, solver=solver, steps=steps, starts=starts, beta=beta
     )
-    images = preimage.read(data, split, like=loaded, limit=limit, seed=seed)
+    images = preimage.read(data, split, like=loaded, bits=bits, limit=limit, seed=seed)
     result = preimage.evaluate(loaded, images, threat, curve=plot is not None, progress=True)
     if as_json:
         print(json.dumps(result.summary()))

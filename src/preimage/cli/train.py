@@ -22,6 +22,7 @@ def train(
     generator: Annotated[str, Option(help="atlas (exact, with proofs) or gan.")] = "atlas",
     threat: options.Threat = None,
     size: options.Size = None,
+    bits: options.Bits = None,
     digits: Annotated[
         bool, Option("--digits", help="Correct the ink and centre it, as for MNIST.")
     ] = False,
@@ -51,7 +52,7 @@ def train(
     if has_sheet := not is_inside(sheet, data):
         check_replaceable(sheet, is_sheet)
     images = preimage.read(
-        data, split, size=options.parse_size(size), digits=digits, limit=limit, seed=seed
+        data, split, size=options.parse_size(size), digits=digits, bits=bits, limit=limit, seed=seed
     )
     model = preimage.train(
         images,
