@@ -29,7 +29,10 @@ def classify(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     norm: Annotated[
-        str | None, typer.Option(help="Of the proved radius: l2 or linf. Default: the model's own.")
+        str | None,
+        typer.Option(
+            help="Of the proved radius: l2, linf, l1, l0 or patch. Default: the model's own."
+        ),
     ] = None,
     prove: Annotated[bool, typer.Option(help="Find each image's proved radius.")] = True,
     bits: options.Bits = None,

@@ -59,7 +59,7 @@ def _print(result: "Evaluation") -> None:
         proved = f"{percent(result.certified_accuracy)} at {result.threat} (a lower bound)"
         rows.append(("proved accuracy", proved))
     elif result.threat:
-        rows.append(("proved accuracy", "none: inversion by iteration proves nothing"))
+        rows.append(("proved accuracy", f"none: this model has no proof for {result.threat}"))
     print_table([*rows, ("unfamiliar", percent(result.unfamiliar))])
     if len(result.classes) > _MOST_CLASSES_SHOWN:
         print("\nThe confusion matrix is too wide to show here; --json has it.")

@@ -1,6 +1,5 @@
 """`classify`: labels for image files and folders, each with its proof."""
 
-import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -10,17 +9,13 @@ import torch
 
 from preimage.data.pictures.batches import Prepared, prepare_each
 from preimage.data.sources.folders import entries, images_in
-from preimage.errors import Error
+from preimage.errors import Error, require
 from preimage.inversion.classifier import InversionClassifier
 from preimage.models.loader import as_model
 from preimage.runtime.files import PathLike
 from preimage.threats import Threat
-from preimage.threats.l2 import L2
-from preimage.threats.linf import Linf
 
 _BATCH_SIZE = 512
-# The norms that a proof is carried through the preparation in, each with its p.
-_ORDERS: dict[type[Threat], float] = {L2: 2, Linf: math.inf}
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,7 @@ def classify(
         A prediction for each file, in order. One that cannot be read has an `error` for a label.
 
     Raises:
-        Error: The model cannot be loaded, or the norm is unknown.
+        Error: The model cannot be loaded, or the norm is not one that it has proofs in.
     """
     return list(classify_each(model, paths, norm=norm, prove=prove, bits=bits))
 
@@ -79,11 +74,13 @@ def classify_each(
     """`classify`, with its arguments and errors, as a stream in constant memory."""
     model = as_model(model)
     kind = Threat.kind(norm) if norm else type(Threat.parse(model.record.get("threat") or "l2:0"))
+    if norm and prove and model.has_proofs:
+        require(model.proves(kind.norm), f"this model has no proof for {kind.norm}")
     prove = prove and model.proves(kind.norm)
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     files = _files(os.fspath(path) for path in given)
     preparation = model.preparation if bits is None else replace(model.preparation, bits=bits)
-    prepared = prepare_each(files, preparation, _ORDERS.get(kind) if prove else None)
+    prepared = prepare_each(files, preparation, kind.order if prove else None)
     while batch := list(islice(prepared, _BATCH_SIZE)):
         yield from _predict(model, batch, kind.norm if prove else None)
 

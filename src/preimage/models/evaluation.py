@@ -85,7 +85,7 @@ def evaluate(
     provable = (
         parsed if isinstance(model, AtlasClassifier) and parsed and model.proves(parsed) else None
     )
-    require(provable or not curve, "only an atlas model has proved radii to plot")
+    require(provable or not curve, f"this model has no proved radii to plot for {named}")
     data = read(data, like=model)
     require(len(data), "there are no images to evaluate")
 
@@ -111,7 +111,9 @@ def evaluate(
         confusion=pairs.bincount(minlength=count * count).view(count, count),
         scores=all_scores,
         predictions=predictions,
-        curve=_curve(torch.cat(radii).where(is_right, -1)) if radii else None,
+        curve=_curve(torch.cat(radii).where(is_right, -1), provable)
+        if radii and provable
+        else None,
     )
 
 
@@ -119,6 +121,8 @@ def _share(flags: Tensor) -> float:
     return int(flags.sum()) / len(flags)
 
 
-def _curve(radii: Tensor) -> list[tuple[float, float]]:
+def _curve(radii: Tensor, threat: Threat) -> list[tuple[float, float]]:
+    if threat.is_sparse:
+        return [(float(count), _share(radii >= count)) for count in range(int(radii.max()) + 2)]
     steps = torch.linspace(0, 1.02 * max(float(radii.max()), 1e-3), _CURVE_POINTS).tolist()
     return [(radius, _share(radii > radius)) for radius in steps]

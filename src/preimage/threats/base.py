@@ -1,6 +1,7 @@
 """A threat: the changes that an attacker may make to an image, on pixels in [0, 1]."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -28,6 +29,12 @@ class Threat(ABC):
     """What Foolbox and AutoAttack call it, if they have it."""
     is_box: ClassVar[bool] = False
     """Whether each pixel may move by the radius, whatever the others do."""
+    is_sparse: ClassVar[bool] = False
+    """Whether the radius counts pixels, each of which may take any value."""
+    is_spatial: ClassVar[bool] = False
+    """Whether the image moves as a whole. Then there is no size, steepest step or projection."""
+    order: ClassVar[float | None] = None
+    """The p of the norm, if it is one; 0 for a sparse threat."""
 
     def __init_subclass__(cls) -> None:
         if "norm" in vars(cls):
@@ -44,14 +51,19 @@ class Threat(ABC):
     def kind(norm: str) -> type["Threat"]:
         """The class for a norm such as `l2` or `L∞`. Raises `Error` for an unknown one."""
         name = str(norm).strip().lower().replace("∞", "inf")
-        require(name in _KINDS, f"unknown norm {norm!r}: use {' or '.join(_KINDS)}")
+        require(name in _KINDS, f"unknown norm {norm!r}: use one of {', '.join(_KINDS)}")
         return _KINDS[name]
 
     @staticmethod
     def parse(threat: "str | Threat") -> "Threat":
-        """Read `l2:1.58`, `linf:0.3` or `linf:8/255`. Raises `Error` for anything else."""
+        """Read `l2:1.58`, `linf:8/255` or `rotate:30+shift:3`. Raises `Error` if it cannot."""
         if isinstance(threat, Threat):
             return threat
+        if len(texts := re.split(r"\+(?=\s*[a-zA-Z])", str(threat))) > 1:
+            parts = sorted(map(Threat.parse, texts), key=lambda part: part.norm)
+            name = "+".join(part.norm for part in parts)
+            require(name in _KINDS, f"cannot read {threat!r}: only rotate and shift can be joined")
+            return _KINDS[name](*(part.radius for part in parts))
         norm, _, size = str(threat).partition(":")
         above, slash, below = size.partition("/")
         try:
@@ -82,7 +94,10 @@ class Threat(ABC):
 
     @abstractmethod
     def steepest(self, gradient: Tensor, at: Tensor | None = None) -> Tensor:
-        """The step of size 1 that climbs `gradient [N, ...]` the most, from the images `at`."""
+        """The step of size 1 that climbs `gradient [N, ...]` the most, from the images `at`.
+
+        Where pixels run out of room, it is the best step of the full radius, over the radius.
+        """
 
     @abstractmethod
     def project(self, candidate: Tensor, x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ def unit(vectors: Tensor) -> Tensor:
 
 
 class L2(Threat):
-    norm, label, library_name = "l2", "L2", "L2"
+    norm, label, library_name, order = "l2", "L2", "L2", 2
 
     def unbounded(self, pixels: int) -> "L2":
         return L2(math.sqrt(pixels))

@@ -11,7 +11,7 @@ _ALMOST_ONE = 1 - 2.0**-53
 
 
 class Linf(Threat):
-    norm, label, library_name, is_box = "linf", "L∞", "Linf", True
+    norm, label, library_name, is_box, order = "linf", "L∞", "Linf", True, torch.inf
 
     def __post_init__(self) -> None:
         super().__post_init__()
