@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 import zipfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,11 +17,13 @@ import torch
 import preimage
 from preimage.data.dataset import Data
 from preimage.data.pictures.preparation import Preparation
+from preimage.data.reader import Template
 from preimage.errors import Error, first_line, require
 from preimage.runtime.model_file import diagnose
 from preimage.targets.calls import scores_of
 from preimage.targets.kinds import is_source, open_target
 from preimage.targets.model_state import frozen
+from preimage.targets.onnx.target import OnnxTarget
 from preimage.targets.target import Target
 from preimage.zoo import catalogue
 
@@ -96,12 +98,6 @@ def _bad_weights(error: Exception) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
-class _Like:
-    classes: list[str]
-    preparation: Preparation | None
-
-
 def read_for(
     target: Target,
     source: str,
@@ -115,13 +111,10 @@ def read_for(
 ) -> Data:
     """The images as `target` takes them, labelled by the position of their class in its scores."""
     names = _class_names(classes) if classes else target.names
-    preparation = getattr(target.module, "preparation", None)
-    if not isinstance(preparation, Preparation):
-        preparation = None
     data = preimage.read(
         source,
         split,
-        like=_Like(names, preparation),
+        like=Template(names, _preparation(target, size)),
         size=size,
         reduce=False,
         crop=True,
@@ -152,7 +145,7 @@ def read_for(
         )
         return data
     if all(name.isdecimal() and int(name) < count for name in data.classes):
-        return preimage.read(data, like=_Like([str(i) for i in range(count)], None))
+        return preimage.read(data, like=Template([str(i) for i in range(count)]))
     require(
         len(data.classes) == count,
         f"the data has {len(data.classes)} classes and the model scores {count}: "
@@ -164,6 +157,18 @@ def read_for(
         raise _two_orders(data.classes)
     print(f"Taking the model's classes to be, in order: {list(data.classes)[:20]}", file=sys.stderr)
     return data
+
+
+def _preparation(target: Target, size: tuple[int, int] | None) -> Preparation | None:
+    """The model's own, or a resize and a centre crop to the shape that it declares."""
+    if isinstance(own := getattr(target.module, "preparation", None), Preparation):
+        return own
+    if isinstance(target, OnnxTarget):
+        channels, *sides = target.shape
+        height, width = size or sides
+        if channels and height and width:
+            return Preparation((channels, height, width), resize=min(height, width))
+    return None
 
 
 def _follows_sorted_names(target: Target, data: Data, count: int) -> bool:

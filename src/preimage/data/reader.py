@@ -41,6 +41,14 @@ class Like(Protocol):
 
 
 @dataclass(frozen=True)
+class Template:
+    """A `Like` for a model that lacks those attributes."""
+
+    classes: Sequence[str]
+    preparation: Preparation | None = None
+
+
+@dataclass(frozen=True)
 class _Request:
     split: str
     is_training: bool

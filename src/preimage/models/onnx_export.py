@@ -14,10 +14,9 @@ from preimage.atlas.model import AtlasClassifier
 from preimage.errors import Error, needing, require
 from preimage.inversion.classifier import InversionClassifier
 from preimage.models.loader import as_model
-from preimage.runtime.file_kinds import is_onnx_export
+from preimage.runtime.file_kinds import ONNX_FORMAT_VERSION, is_onnx_export
 from preimage.runtime.files import PathLike, check_writable, writing
 
-FORMAT_VERSION = 1
 _OPSET = 18
 # Without a limit, PyTorch 2.6 cannot trace a free batch size, and silently fixes it instead.
 _LARGEST_BATCH = 2**31 - 1
@@ -86,7 +85,7 @@ def export(model: InversionClassifier | PathLike, path: PathLike) -> None:
     del graph.graph.value_info[:]
     graph.producer_name, graph.producer_version = "preimage", preimage.__version__
     metadata = {
-        "format_version": FORMAT_VERSION,
+        "format_version": ONNX_FORMAT_VERSION,
         "classes": atlas.classes,
         "preparation": asdict(atlas.preparation),
         "unfamiliar_above": atlas.unfamiliar_above,

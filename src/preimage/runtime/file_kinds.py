@@ -10,6 +10,12 @@ from preimage.runtime.files import PathLike, head, remove_own
 PICTURE_MARK = "Drawn by preimage; not data"
 """In the metadata of every plot, explanation and sheet of samples."""
 
+HARDENING_KEY = "preimage_hardening"
+"""In the metadata of hardened weights, it holds the record of their training."""
+
+ONNX_FORMAT_VERSION = 1
+"""Of the metadata in an exported model."""
+
 _LARGEST_HEADER = 100_000_000
 
 
@@ -22,6 +28,10 @@ def safetensors_metadata(path: Path) -> dict[str, Any]:
 def is_model(path: Path) -> bool:
     metadata = safetensors_metadata(path)
     return metadata["format"] == "preimage" and "generator" in json.loads(metadata["model"])
+
+
+def is_hardened(path: Path) -> bool:
+    return HARDENING_KEY in safetensors_metadata(path)
 
 
 def is_onnx_export(path: Path) -> bool:

@@ -5,9 +5,10 @@ from typing import Any
 from preimage.errors import Error
 from preimage.targets.function import FunctionTarget
 from preimage.targets.hub import HubTarget
+from preimage.targets.onnx.target import OnnxTarget
 from preimage.targets.target import Target
 
-KINDS: list[type[Target]] = [Target, HubTarget, FunctionTarget]
+KINDS: list[type[Target]] = [Target, OnnxTarget, HubTarget, FunctionTarget]
 
 
 def is_source(name: str) -> bool:
