@@ -13,6 +13,7 @@ from .data.reader import read as read
 from .errors import BrokenCertificate as BrokenCertificate
 from .errors import Error as Error
 from .gan.settings import GanSettings as GanSettings
+from .hardening.api import harden as harden
 from .inversion.classifier import Inversion as Inversion
 from .inversion.classifier import InversionClassifier as InversionClassifier
 from .inversion.fast import FastSolver as FastSolver

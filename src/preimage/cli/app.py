@@ -10,7 +10,17 @@ from typing import Annotated
 import typer
 
 import preimage
-from preimage.cli import audit, classify, evaluate, explain, export, models, reproduce, train
+from preimage.cli import (
+    audit,
+    classify,
+    evaluate,
+    explain,
+    export,
+    harden,
+    models,
+    reproduce,
+    train,
+)
 from preimage.cli.output import complain
 
 app = typer.Typer(
@@ -26,6 +36,7 @@ for command in (
     train.train,
     evaluate.evaluate,
     audit.audit,
+    harden.harden,
     reproduce.reproduce,
     export.export,
     models.models,

@@ -40,6 +40,17 @@ Size = Annotated[str | None, Option(metavar="HxW", help="Resize the images to th
 Bits = Annotated[
     int | None, Option(help="How many bits 16-bit images use, if their metadata does not say.")
 ]
+Mean = Annotated[
+    str | None, Option(metavar="R,G,B", help="Subtract this from the pixels for the model.")
+]
+Std = Annotated[str | None, Option(metavar="R,G,B", help="Then divide them by this.")]
+
+
+def parse_numbers(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise Error(f"cannot read {text!r}: write it as 0.485,0.456,0.406") from None
 
 
 def parse_pair(text: str | None, kind: type, example: str) -> Any:

@@ -18,8 +18,6 @@ BatchLoss = Callable[[Tensor, Tensor, float], Tensor]
 """Takes images, labels, and the fraction of training done."""
 
 _LEAST_STEPS_AN_EPOCH = 10
-# A short attack falls short of the worst case. A slightly larger threat makes up for that.
-_OVERSHOOT = 1.1
 
 
 def examples(
@@ -37,11 +35,20 @@ def examples(
 
 
 def pgd_loss(
-    network: nn.Module, x: Tensor, y: Tensor, done: float, threat: Threat, steps: int = 10
+    network: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    done: float,
+    threat: Threat,
+    steps: int = 10,
+    overshoot: float = 1.1,
 ) -> Tensor:
-    """The loss of Madry et al. (2018), when the fraction `done` of training is done."""
+    """The loss of Madry et al. (2018), when the fraction `done` of training is done.
+
+    A short attack falls short of the worst case. A threat larger by `overshoot` makes up for that.
+    """
     # At the full radius from the start, training can collapse to a constant.
-    grown = threat.scaled(_OVERSHOOT * min(1, 0.3 + 3 * done))
+    grown = threat.scaled(overshoot * min(1, 0.3 + 3 * done))
     return functional.cross_entropy(network(examples(network, x, y, "pgd", grown, steps)), y)
 
 
