@@ -74,6 +74,11 @@ class Charts:
         return self.pixel_directions.mT.flatten(0, 1).contiguous()
 
     @cached_property
+    def column_lengths(self) -> Tensor:
+        """`[G, n]`: the length of each pixel's column of W."""
+        return self.pixel_directions.square().sum(1).sqrt()
+
+    @cached_property
     def pixel_centres(self) -> Tensor:
         return self.to_pixels(self.centres)
 

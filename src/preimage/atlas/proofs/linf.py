@@ -27,19 +27,23 @@ class LinfProver(Prover):
         return screen, goal[:, None] * screen.box_ratios(widths)
 
     def holds(self, pairs: Pairs, goal: Tensor, search: bool) -> Tensor:
-        proved = torch.zeros_like(goal, dtype=torch.bool)
-        left = torch.arange(len(pairs), device=goal.device)
-        for stage in _STAGES:
-            box = self.encoder.box(pairs.pixels, goal[left, None])
-            least, worst = _least_margin(pairs, *box, *stage)
-            proved[left] = least > 0
-            kept = (~proved[left]).nonzero()[:, 0]
-            if len(kept) and stage == _STAGES[-2]:
-                kept = kept[~pairs[kept].are_lost(worst[kept])]
-            if not len(kept):
-                break
-            left, pairs = left[kept], pairs[kept]
-        return proved
+        return holds_in_box(pairs, *self.encoder.box(pairs.pixels, goal[:, None]))
+
+
+def holds_in_box(pairs: Pairs, centre: Tensor, widths: Tensor) -> Tensor:
+    """Whether each pair is proved safe in the box of that `centre` and half-`widths [P, n]`."""
+    proved = torch.zeros_like(pairs.rival, dtype=torch.bool)
+    left = torch.arange(len(pairs), device=centre.device)
+    for stage in _STAGES:
+        least, worst = _least_margin(pairs, centre[left], widths[left], *stage)
+        proved[left] = least > 0
+        kept = (~proved[left]).nonzero()[:, 0]
+        if len(kept) and stage == _STAGES[-2]:
+            kept = kept[~pairs[kept].are_lost(worst[kept])]
+        if not len(kept):
+            break
+        left, pairs = left[kept], pairs[kept]
+    return proved
 
 
 def _least_margin(

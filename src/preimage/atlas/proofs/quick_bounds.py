@@ -1,5 +1,7 @@
 """The quick bounds, which clear most rivals of every image at once."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -72,17 +74,46 @@ class Screen:
         """`[N, G]`: each chart's gap, over the most that it can gain in the box of half-`widths`
         `[N, n]`. A chart with a ratio above 1 is proved to lose.
         """
+        charts = self.charts
+        gains = torch.cat([slopes.abs_().mul_(widths).sum(2) for slopes in self._slopes()])
+        most = 2 * gains.T + charts.curvature * widths.square().sum(1, keepdim=True)
+        return self._rivals_only(self.gaps / most.clamp(min=_TINY))
+
+    def budgets(self, pixels: Tensor, channels: int, is_whole: bool) -> Tensor:
+        """`[N, G]`: each chart is proved to lose while fewer pixels than this change, each in that
+        many `channels`; or, unless `is_whole`, within this L1 distance of `pixels [N, n]`.
+        """
+        charts, rates = self.charts, []
+        for slopes in self._slopes():
+            # A value moves to 1 where that helps the rival, and otherwise to 0.
+            gains = (
+                slopes.clamp(min=0).addcmul_(slopes, pixels, value=-1)
+                if is_whole
+                else slopes.abs_()
+            )
+            rates.append(by_pixel(gains, channels).amax(2))
+        rate = 2 * torch.cat(rates).T
+        by_curvature = self.gaps / (rate + channels * charts.curvature).clamp(min=_TINY)
+        longest = by_pixel(charts.column_lengths, channels).amax(1)
+        divisor = rate + (rate.square() + 4 * longest.square() * self.gaps).sqrt()
+        return self._rivals_only(by_curvature.maximum(2 * self.gaps / divisor.clamp(min=_TINY)))
+
+    def _slopes(self) -> Iterator[Tensor]:
+        """−v in pixels, `[G, N, n]`, for a few charts at a time."""
         charts, closest = self.charts, self.charts.to_pixels(self.closest)
-        along, gains = self.along.permute(2, 0, 1).contiguous(), []
+        along = self.along.permute(2, 0, 1).contiguous()
         size = max(1, _BOX_ELEMENTS // closest.numel())
         parts = (charts.pixel_centres, charts.pixel_directions, along)
         for centres, directions, weights in zip(*(part.split(size) for part in parts), strict=True):
             slopes = centres[:, None] - closest
             if charts.rank:
                 slopes.baddbmm_(weights, directions)
-            gains.append(slopes.abs_().mul_(widths).sum(2))
-        most = 2 * torch.cat(gains).T + charts.curvature * widths.square().sum(1, keepdim=True)
-        return self._rivals_only(self.gaps / most.clamp(min=_TINY))
+            yield slopes
+
+
+def by_pixel(values: Tensor, channels: int) -> Tensor:
+    """`[..., n]`, summed over each pixel's channels."""
+    return values.unflatten(-1, (channels, -1)).sum(-2) if channels > 1 else values
 
 
 def _dual_radius(gaps: Tensor, slopes: Tensor, projected: Tensor, sigma_squared: Tensor) -> Tensor:
