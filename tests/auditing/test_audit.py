@@ -95,10 +95,10 @@ def test_a_given_surrogate_is_used(net, batch):
     assert (report.robust_accuracy, report.findings[0].module) == (0, "0")
 
 
-def test_a_rejected_attack_does_not_count(net, batch):
+def test_a_detector_earns_nothing_for_clean_images_that_it_rejects(net, batch):
     net.rejects = lambda x: torch.ones(len(x), dtype=torch.bool)
     report = quick(net, batch, "linf:0.3")
-    assert (report.robust_accuracy, report.false_alarms) == (report.clean_accuracy, 1)
+    assert (report.robust_accuracy, report.false_alarms) == (0, 1)
 
 
 def test_a_detector_is_attacked_along_with_the_classifier(net, batch):
@@ -151,7 +151,7 @@ def test_every_attack_runs_with_few_classes(classes, net, digits):
     data = digits.take(digits.labels < classes)
     model = Wrapper(net, lambda net, x: net(x)[:, :classes])
     report = preimage.audit(model, data.images[:20], data.labels[:20], "linf:0.02")
-    assert {"targeted PGD", "APGD", "FAB", "Square"} <= {
+    assert {"PGD on 9 rivals", "PGD restarts", "long PGD", "Square"} <= {
         attack["name"] for attack in report.attacks
     }
     assert report.status == "complete"
@@ -233,7 +233,7 @@ def test_what_is_reported_and_exported_holds(threat, net, batch, tmp_path):
 def test_the_report_lets_someone_repeat_it(net, batch):
     first, again = (quick(net, batch, seed=3).summary() for _ in range(2))
     assert first == again
-    assert first["format_version"] == 1
+    assert first["format_version"] == 2
     assert first["provenance"]["settings"]["seed"] == 3
     assert first["provenance"]["versions"]["torch"] == torch.__version__
     net[0].bias.data += 0.01

@@ -13,10 +13,10 @@ import pytest
 import torch
 from conftest import SAMPLES
 from disguises import Rounding
-from preimage.auditing.auditor import Auditor
 from torch import nn
 
 import preimage
+from preimage.auditing import api
 from preimage.runtime import deadline
 
 SETTINGS = {"effort": "quick", "shard_size": 10, "draws": 4}
@@ -64,16 +64,16 @@ def wait_for(condition):
 @pytest.fixture
 def stop_at(monkeypatch):
     """Makes one shard raise an exception, once. Returns the numbers of the shards that ran."""
-    ran, shard = [], Auditor.shard
+    ran, shard = [], api.audit_shard
 
     def arrange(stop, exception):
-        def watched(self, number, **images):
+        def watched(job, number, **images):
             ran.append(number)
             if number == stop and ran.count(stop) == 1:
                 raise exception
-            return shard(self, number, **images)
+            return shard(job, number, **images)
 
-        monkeypatch.setattr(Auditor, "shard", watched)
+        monkeypatch.setattr(api, "audit_shard", watched)
         return ran
 
     return arrange
