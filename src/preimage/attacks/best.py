@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from preimage.attacks.losses import margin
+from preimage.targets.criterion import is_right
 
 
 class Best:
@@ -30,5 +31,5 @@ def leads_of(scores: Tensor, y: Tensor, targets: Tensor | None = None) -> Tensor
     scores = scores.detach()
     lead = margin(scores, y).float().nan_to_num(torch.inf)
     aimed = lead if targets is None else margin(scores, y, targets).float()
-    is_wrong = (scores.argmax(1) != y) | (lead > 0)
+    is_wrong = ~is_right(scores.argmax(1), y) | (lead > 0)
     return torch.where(is_wrong, lead.clamp(min=1e-30), aimed)

@@ -41,13 +41,14 @@ def latent_descent(
     if not isinstance(source, Inverts):
         raise Error("latent descent needs a model with an invert method")
     best, scores = Best(x, y), scores_of(model, x)
+    own = y.where(y >= 0, scores.argmax(1))
     for targets in leads(scores, y).topk(min(rivals, scores.shape[1] - 1)).indices.T:
         point = x
         for _ in range(rounds):
             images = source.invert(point).images
             line = _of_class(images, targets) - x
             # The second line also leads away from the true class's image.
-            for direction in (line, line + x - _of_class(images, y)):
+            for direction in (line, line + x - _of_class(images, own)):
                 step = threat.radius * threat.steepest(direction, x)
                 point = threat.project(x + step, x)
                 best.offer(point, scores_of(model, point))

@@ -6,17 +6,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from preimage.targets.criterion import aims
+
 Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def cross_entropy(scores: Tensor, y: Tensor, targets: Tensor | None = None) -> Tensor:
-    if targets is None:
+    if (targets := aims(y) if targets is None else targets) is None:
         return functional.cross_entropy(scores, y, reduction="none")
     return -functional.cross_entropy(scores, targets, reduction="none")
 
 
 def leads(scores: Tensor, y: Tensor) -> Tensor:
-    """`[N, classes]`: how far each class is ahead of the true one, which itself gets −∞."""
+    """`[N, classes]`: how far each class is ahead of the true one, which itself gets −∞.
+
+    For a targeted `y`, only the target has a lead, over the best of the rest.
+    """
+    if (classes := aims(y)) is not None:
+        lead = -margin(scores, classes)[:, None]
+        return torch.full_like(scores, -torch.inf).scatter(1, classes[:, None], lead)
     return (scores - scores.gather(1, y[:, None])).scatter(1, y[:, None], -torch.inf)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from preimage.targets.calls import Model, checked, rejections, scores_of
+from preimage.targets.criterion import is_right
 from preimage.threats import Threat, per_image
 
 
@@ -43,6 +44,7 @@ class Referee:
         """At this accuracy, an image needs no more attacks."""
         self.closest = self.x.clone()
         """The points at those distances."""
+        self._closest_attacks = self.attacks.copy()
 
     @property
     def survivors(self) -> Tensor:
@@ -59,8 +61,8 @@ class Referee:
         total = torch.zeros(len(x), device=x.device)
         for _ in range((draws or self.draws) if len(x) else 0):
             scores = scores_of(self.model, x, self.batch_size)
-            is_right = (scores.argmax(1) == y) & ~scores.isnan().any(1)
-            total += is_right if rejection is None else is_right.where(~self.rejected(x), rejection)
+            holds = is_right(scores.argmax(1), y) & ~scores.isnan().any(1)
+            total += holds if rejection is None else holds.where(~self.rejected(x), rejection)
         return total / (draws or self.draws)
 
     def rejected(self, x: Tensor) -> Tensor:
@@ -100,7 +102,22 @@ class Referee:
         is_closer = distance < self.distances[index.cpu()]
         self.distances[index.cpu()[is_closer]] = distance[is_closer]
         self.closest[index[is_closer]] = points[is_closer]
+        for position in index[is_closer].tolist():
+            self._closest_attacks[position] = attack
         return accuracy
+
+    def absorb(self, other: "Referee") -> None:
+        """Take the least distances that `other` has seen, for the same images and norm."""
+        for position in (other.distances < self.distances).nonzero()[:, 0].tolist():
+            self.distances[position] = other.distances[position]
+            self.closest[position] = other.closest[position]
+            self._closest_attacks[position] = other._closest_attacks[position]
+
+    def widen(self, threat: Threat) -> None:
+        """Move to a threat that holds every closest point, and make those the adversarials."""
+        self.threat, self.adversarials = threat, self.closest.clone()
+        self.accuracy = self.accuracy * self.distances.isinf().to(self.accuracy)
+        self.attacks = self._closest_attacks.copy()
 
     def outcomes(self) -> Tensor:
         """`[N]`: the accuracy that is left. For a random model it comes from fresh draws, since

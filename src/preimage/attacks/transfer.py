@@ -12,6 +12,7 @@ from preimage.attacks.losses import margin
 from preimage.runtime.kernels import low_precision
 from preimage.runtime.training_loop import Run, adam, descend, fit, steps_for
 from preimage.targets.calls import Model, checked, scores_of, with_gradients
+from preimage.targets.criterion import is_right
 from preimage.threats import Threat
 
 _BATCH_SIZE = 128
@@ -111,7 +112,7 @@ def substitute(
         found[left] = pgd(
             network, x[left], y[left], threat, steps=20, loss=margin, decay=True, confidence=None
         )
-        left = left[scores_of(model, found[left]).argmax(1) == y[left]]
+        left = left[is_right(scores_of(model, found[left]).argmax(1), y[left])]
         if not len(left) or retry == retries or each_retry < 1:
             break
         count = max(len(left), min(2000, _MOST_QUERY_VALUES // (10 * x[0].numel())))

@@ -2,10 +2,8 @@
 
 import copy
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +11,26 @@ import torch
 from torch import Tensor
 
 from preimage.attacks.approximations import Surrogate
-from preimage.auditing.checks import near_chance, sanity
+from preimage.auditing.checks import sanity
 from preimage.auditing.effort import EFFORTS
 from preimage.auditing.job import Job, Settings
 from preimage.auditing.results import identity
-from preimage.auditing.results.aggregate import aggregate
-from preimage.auditing.results.evidence import Evidence
 from preimage.auditing.results.report import Report
-from preimage.auditing.shard import Shard, audit_shard
-from preimage.auditing.time_estimate import announcement, estimate_seconds
+from preimage.auditing.results.storage import part_folder
+from preimage.auditing.results.union import union
+from preimage.auditing.run import CTRL_C, Run
 from preimage.data.dataset import stratified_order
-from preimage.errors import Error, require
+from preimage.data.validation import as_tensor, check_labels
+from preimage.errors import require
 from preimage.runtime import deadline
 from preimage.runtime.files import PathLike
 from preimage.runtime.kernels import parse_device
-from preimage.shards.result_store import ResultStore
-from preimage.shards.runner import Runner, Where
+from preimage.shards.runner import Where
 from preimage.targets.calls import checked
-from preimage.targets.function import Unavailable
+from preimage.targets.criterion import targeted
 from preimage.targets.kinds import open_target
-from preimage.targets.model_state import all_seeded, frozen
-from preimage.targets.target import OutOfQueries, normalisation
+from preimage.targets.model_state import frozen
+from preimage.targets.target import normalisation
 from preimage.threats import Threat
 
 _BATCH_VALUES = 1_000_000
@@ -45,8 +42,9 @@ def audit(
     model: Any,
     x: Tensor,
     y: Tensor,
-    threat: str | Threat,
+    threat: str | Threat | Sequence[str | Threat],
     *,
+    target: int | Sequence[int] | Tensor | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     queries: int | None = None,
@@ -75,7 +73,10 @@ def audit(
             such a model's folder; or a function from NumPy images to scores or labels.
         x: Images `[N, C, H, W]` in [0, 1], or bytes.
         y: Their class indices `[N]`, or one-hot rows.
-        threat: Such as `"linf:8/255"` or `"l2:1.5"`, on pixels in [0, 1].
+        threat: Such as `"linf:8/255"` or `"l2:1.5"`, on pixels in [0, 1]. With a list of them,
+            an image must survive all. A norm alone, as in `"l2"`, finds each image's least change.
+        target: The class that the attacks must reach, or one for each image. Images of that class
+            are left out.
         mean: Subtracted from the pixels before the model gets them; one, or one for each channel.
         std: What they are then divided by.
         queries: A hard cap on the images sent to the model, as a mean for each image of `x`.
@@ -115,16 +116,21 @@ def audit(
     }
     for option, value in sizes.items():
         require(value is None or value > 0, f"{option} must be above 0")
-    x, y, threat = checked(x, y, threat)
+    threats = parse_threats(threat)
+    x, y, _ = checked(x, y, threats[0][0])
     require(len(x), "there are no images to audit")
     require(files is None or len(files) == len(x), "files must name one file for each image")
-    where, target = Where(workers, scheduler), copy.copy(open_target(model))
-    target.name, target.names = name or target.name, list(map(str, classes or target.names))
-    target.normalisation = normalisation(mean, std, x.shape[1])
-    target.limit = (queries or math.inf) * len(x)
-    notes = [*sanity.switched_off(target.module), *target.notes]
+    x_device, x, y = x.device, x.to("cpu", torch.promote_types(x.dtype, torch.float32)), y.cpu()
+    aims = None if target is None else _aims(target, len(x))
+    goals, is_audited = (y, y >= 0) if aims is None else (targeted(aims), aims != y)
+    require(is_audited.any(), "every image is of its target class already")
+    where, subject = Where(workers, scheduler), copy.copy(open_target(model))
+    subject.name, subject.names = name or subject.name, list(map(str, classes or subject.names))
+    subject.normalisation = normalisation(mean, std, x.shape[1])
+    notes = [*sanity.switched_off(subject.module), *subject.notes]
     # A cluster's workers may have a GPU that this machine lacks.
     here = None if device is None or scheduler else parse_device(device)
+    here = here if where.is_here else None
     batch_size = batch_size or max(1, min(250, _BATCH_VALUES // x[0].numel()))
     settings = Settings(
         seed=seed,
@@ -132,89 +138,56 @@ def audit(
         draws=draws,
         batch_size=batch_size,
         shard_size=shard_size or min(_LARGEST_SHARD, max(32, 4 * batch_size)),
-        certificates=certificates and target.proves(threat),
+        certificates=certificates,
         surrogates=sorted(surrogates or {}),
         queries=queries,
-        normalisation=[part.flatten().tolist() for part in target.normalisation or ()] or None,
+        normalisation=[part.flatten().tolist() for part in subject.normalisation or ()] or None,
+        target=None if aims is None else (aims if aims.unique().numel() > 1 else aims[0]).tolist(),
     )
+    order = stratified_order(y, seed)
+    pool = order[: min(_MOST_POOL_IMAGES, max(32, _POOL_VALUES // x[0].numel()))]
+    run = Run(x, y, goals, order, is_audited, notes, files, where, device, overwrite, progress)
+    place, reports = None if folder is None else Path(folder), list[Report]()
+    if place and len(threats) > 1:
+        identity.open_union(place, ", ".join(str(t) for t, _ in threats), len(x), overwrite)
     with (
         deadline.within(budget or math.inf),
         torch.inference_mode(False),
-        frozen(target.module, here if where.is_here else None) as target.module,
+        frozen(subject.module, here) as subject.module,
     ):
-        home = (here if where.is_here else None) or target.device or x.device
-        x, y = x.to("cpu", torch.promote_types(x.dtype, torch.float32)), y.cpu()
-        # Every prefix of this order is a fair sample, and so is every shard.
-        order = stratified_order(y, seed)
-        pool = order[: min(_MOST_POOL_IMAGES, max(32, _POOL_VALUES // x[0].numel()))]
-        job = Job(target, threat, settings, surrogates or {}, (x[pool], y[pool]), home)
-        shards = list(order.tensor_split(math.ceil(len(x) / settings.shard_size)))
-        evidence = Evidence(job, x, y, shards, notes)
-        with deadline.suspended():
-            _connect(job, int(y.max()) + 1)
-        origin = identity.provenance(job, x, y)
-        store = ResultStore(None)
-        if folder is not None:
-            store = identity.open_store(Path(folder), str(threat), origin, len(x), overwrite)
-        try:
-            if progress:
-                with deadline.suspended():
-                    print(announcement(estimate_seconds(job, shards), budget), file=sys.stderr)
-            _run(evidence, store, where, device, progress)
-        except deadline.OutOfTime:
-            evidence.stopped_by = "the time budget"
-        except KeyboardInterrupt:
-            evidence.stopped_by = "Ctrl-C"
-        except OutOfQueries:
-            evidence.stopped_by = "the cap on queries"
-        except Unavailable as failure:
-            evidence.stopped_by = f"the model's failures ({failure})"
-        report = aggregate(evidence, origin, files, target.queries)
-    if folder is not None:
-        report.save(folder)
+        home, cap = here or subject.device or x_device, (queries or math.inf) * len(x)
+        for turns, (one, has_radius) in zip(range(len(threats), 0, -1), threats, strict=True):
+            subject.queries, subject.limit = 0, cap / turns
+            has_proofs = subject.proves(one) and (has_radius or hasattr(subject.module, "radius"))
+            own = replace(settings, certificates=certificates and has_proofs)
+            job = Job(subject, one, has_radius, own, surrogates or {}, (x[pool], goals[pool]), home)
+            is_stopped = any(report.stopped_by == CTRL_C for report in reports)
+            # Only images that finish under every threat count, so each gets its share of the time.
+            with deadline.within(0 if is_stopped else deadline.seconds_left() / turns):
+                part = part_folder(place, str(one)) if place and len(threats) > 1 else place
+                report = run.audit(job, part)
+            reports.append(replace(report, stopped_by=CTRL_C) if is_stopped else report)
+            cap -= report.queries or 0
+    report = union(reports) if len(reports) > 1 else reports[0]
+    if place:
+        report.save(place)
     return report
 
 
-def _connect(job: Job, classes: int) -> None:
-    """Learn how the model is called, and whether it is random."""
-    try:
-        job.target.connect(job.pool, job.sample[1], classes, job.settings.batch_size)
-        with all_seeded("randomness"):
-            is_random = sanity.is_random(job.target, sanity.probe_points(job.pool[:4]))
-    except OutOfQueries:
-        raise Error("the cap on queries is too low even to try the model: raise it") from None
-    except Unavailable as failure:
-        raise Error(f"the model keeps failing: {failure}") from None
-    job.draws = job.settings.draws if is_random else 1
+def parse_threats(given: str | Threat | Sequence[str | Threat]) -> list[tuple[Threat, bool]]:
+    """Each different threat, and whether it has a radius."""
+    if isinstance(given, str) and ":" not in given:
+        return [(Threat.kind(given)(0), False)]
+    several: Any = given if isinstance(given, list | tuple) else [given]
+    require(several, "name a threat, such as linf:8/255 or l2:1.5")
+    if len(several) == 1 and several is given:
+        return parse_threats(several[0])
+    return [(threat, True) for threat in dict.fromkeys(map(Threat.parse, several))]
 
 
-def _run(
-    evidence: Evidence,
-    store: ResultStore,
-    where: Where,
-    device: str | torch.device | None,
-    progress: bool,
-) -> None:
-    job, target, x, y = evidence.job, evidence.job.target, evidence.x, evidence.y
-    with all_seeded("sanity"):
-        points = sanity.probe_points(job.pool[:4])
-        evidence.dependence = sanity.find_dependence(target, points, job.draws)
-        evidence.cause = near_chance.find_cause(target, job.pool, job.sample[1].to(job.device))
-    evidence.queries = target.queries
-    names = [f"{number:06d}" for number in range(len(evidence.shards))]
-    for name, index in zip(names, evidence.shards, strict=True):
-        if result := store.get(name):
-            is_same = identity.behaves_the_same(job, result, x[index])
-            identity.refuse_if(
-                not is_same, store.folder and store.folder.parent, "an audit with another model"
-            )
-    each = (target.limit - evidence.queries) / len(x)
-    tasks = {
-        name: partial(audit_shard, number=number, images=Shard(x, y, index), cap=each * len(index))
-        for number, (name, index) in enumerate(zip(names, evidence.shards, strict=True))
-    }
-    if device and not where.is_here:
-        job = replace(job, wanted_device=device)
-    with Runner(job, store, where, progress) as runner:
-        for name, result in runner.run("audit", tasks):
-            evidence.add(int(name), result)
+def _aims(target: int | Sequence[int] | Tensor, count: int) -> Tensor:
+    classes = as_tensor(target, "target").cpu()
+    require(
+        classes.dim() == 0 or len(classes) == count, "target must be a class, or one for each image"
+    )
+    return check_labels(classes if classes.dim() else classes.repeat(count), count)

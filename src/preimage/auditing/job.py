@@ -1,7 +1,7 @@
 """What every shard of an audit shares."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -30,6 +30,7 @@ class Settings:
     surrogates: list[str]
     queries: int | None
     normalisation: list[list[float]] | None
+    target: int | list[int] | None
 
 
 @dataclass
@@ -37,10 +38,12 @@ class Job:
     target: Target
     """In eval mode, with frozen weights."""
     threat: Threat
+    has_radius: bool
+    """If not, the radius of `threat` is only the scale at which the gradients are diagnosed."""
     settings: Settings
     surrogates: Mapping[str, Surrogate | str]
     sample: tuple[Tensor, Tensor]
-    """A fair sample of the images, with their labels."""
+    """A fair sample of the images, with their labels or targets: see `targets.criterion`."""
     wanted_device: str | torch.device
     """Each process puts its copy of the model there."""
     draws: int = 1
@@ -49,6 +52,21 @@ class Job:
     @property
     def effort(self) -> Effort:
         return EFFORTS[self.settings.effort]
+
+    @property
+    def threat_name(self) -> str:
+        return str(self.threat) if self.has_radius else self.threat.norm
+
+    @property
+    def queries(self) -> int:
+        """Those asked so far, but for the diagnosis, which falls to whichever shard is first."""
+        return self.target.queries - (self.diagnosis.queries if "diagnosis" in vars(self) else 0)
+
+    def at(self, threat: Threat) -> "Job":
+        """The same job for another radius, with this one's diagnosis."""
+        job = replace(self, threat=threat)
+        job.diagnosis = self.diagnosis
+        return job
 
     @cached_property
     def device(self) -> torch.device:

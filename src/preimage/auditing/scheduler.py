@@ -72,7 +72,7 @@ class Scheduler:
     def _attempt(self, stage: Stage, index: Tensor) -> Tensor:
         """Run `stage` on the images at `index`. Returns the accuracy that each lost."""
         search, referee = self.search, self.search.referee
-        before, asked = referee.accuracy[index], search.target.queries
+        before, asked = referee.accuracy[index], search.job.queries
         tally = self.tally.setdefault(stage.name, [0, 0, 0])
         try:
             found = stage.run(search, index)
@@ -85,6 +85,6 @@ class Scheduler:
             tally[:] = (
                 tally[0] + len(index),
                 tally[1] + broke,
-                tally[2] + search.target.queries - asked,
+                tally[2] + search.job.queries - asked,
             )
         return before - referee.accuracy[index]

@@ -3,18 +3,21 @@
 import math
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from preimage import attacks
+from preimage.attacks.batches import Attack
 from preimage.attacks.boundary import bisect
 from preimage.auditing.checks import self_test
 from preimage.auditing.checks.label_control import run_label_control
 from preimage.auditing.checks.sanity import answers, count_unstable
 from preimage.auditing.checks.signs import run_signs
 from preimage.auditing.job import Job
+from preimage.auditing.least_change import Findings, least_changes
 from preimage.auditing.results.identity import boundary_probes
 from preimage.auditing.results.png_export import eight_bit
 from preimage.auditing.scheduler import Scheduler
@@ -24,7 +27,7 @@ from preimage.errors import BrokenCertificate
 from preimage.shards.result_store import Result
 from preimage.targets.model_state import all_seeded
 from preimage.targets.target import Access, OutOfQueries
-from preimage.threats import per_image
+from preimage.threats import Threat, per_image
 
 CURVE_SHARES = tuple(step / 8 for step in range(9))
 # What it takes to judge and record an image, which a cap on queries must leave room for.
@@ -49,25 +52,28 @@ class Shard:
 def audit_shard(job: Job, number: int, images: Shard, cap: float) -> Result:
     """Attack the `images` in at most `cap` queries. Shard 0 also bears the five signs."""
     (x, y), index = images.take(), images.index
-    target, asked, was_diagnosed = job.target, job.target.queries, "diagnosis" in vars(job)
+    target, asked = job.target, job.queries
     with all_seeded(job.settings.seed, "shard", number), target.allowed(cap):
-        search = Search(job, job.referee(x, y), job.pool)
-        referee = search.referee
-        if job.settings.certificates:
-            search.proved = target.certify(referee.x, job.threat) & (referee.accuracy == 1)
+        own = job if job.has_radius else job.at(job.threat.scaled(0))
+        search = Search(own, own.referee(x, y), job.pool)
+        referee, attack = search.referee, partial(_attack, has_signs=not number)
+        is_sure = referee.accuracy == 1
         with target.allowed(target.limit - target.queries - _RESERVE * job.draws * len(x)):
-            values, columns = _attack(search, has_signs=not number)
-        if len(broken := (search.proved & (referee.accuracy < 0.5)).nonzero()[:, 0]):
+            values, columns = attack(search) if job.has_radius else least_changes(search, attack)
+            columns |= _export(search)
+        columns["proved_radii"] = _proved_radii(search, is_sure)
+        is_broken = (referee.distances <= columns["proved_radii"]) & (referee.distances > 0)
+        if len(broken := is_broken.nonzero()[:, 0]):
             first = int(broken[0])
             raise BrokenCertificate(
                 f"BROKEN CERTIFICATE: the model certified image {int(index[first])} at "
-                f"{job.threat}, but {referee.attacks[first]} changed its label; "
-                "do not trust this model's proofs"
+                f"{job.threat.norm}:{columns['proved_radii'][first]:.6g}, but "
+                f"{referee.attacks[first]} changed its label; do not trust this model's proofs"
             )
         columns |= _record(search, columns.pop("probes"), values)
-    if search.is_diagnosed:
+        columns.setdefault("tested", columns["robust"].clone())
+    if search.is_diagnosed or not job.has_radius:
         diagnosis = search.diagnosis
-        asked += 0 if was_diagnosed else diagnosis.queries
         values["diagnosis"] = {
             "findings": [asdict(finding) for finding in dict.fromkeys(diagnosis.findings)],
             "has_no_gradient": diagnosis.has_no_gradient,
@@ -76,22 +82,20 @@ def audit_shard(job: Job, number: int, images: Shard, cap: float) -> Result:
         }
     values |= {
         "attacks": referee.attacks,
-        "queries": target.queries - asked,
+        "queries": job.queries - asked,
         "device": str(job.device),
         "threads": torch.get_num_threads(),
     }
     return Result(values, {name: column.cpu() for name, column in columns.items()})
 
 
-def _attack(search: Search, has_signs: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """All that may be cut short by a cap on queries."""
+def _attack(search: Search, has_signs: bool) -> Findings:
+    """The stages and their controls, which a cap on queries may cut short."""
     scheduler, referee, target = Scheduler(search), search.referee, search.target
+    if search.job.settings.certificates:
+        search.proved = target.certify(referee.x, search.threat) & (referee.accuracy == 1)
     values: dict[str, Any] = {"is_tested": False, "tally": scheduler.tally}
-    columns = {"plain": referee.accuracy.clone(), "probes": search.x[:0]}
-    columns |= {
-        "levels": torch.zeros_like(search.x).byte(),
-        "has_png": torch.zeros_like(search.proved),
-    }
+    columns = {"plain": referee.accuracy.clone()}
     with suppress(OutOfQueries):
         if search.is_random or search.job.surrogates:
             _ = search.diagnosis
@@ -107,15 +111,42 @@ def _attack(search: Search, has_signs: bool) -> tuple[dict[str, Any], dict[str, 
             values |= _control(scheduler)
         values["is_tested"] = True
         _shrink(search)
-        view = search.view if search.is_diagnosed else target
-        has_gradient = not search.is_diagnosed or search.diagnosis.has_gradient
-        retry = adaptive_attack(search, view, 8, 0.25) if has_gradient else None
-        columns["levels"], columns["has_png"] = eight_bit(referee, retry)
-        columns["probes"] = boundary_probes(search)
     values["race"] = [len(scheduler.controls), scheduler.surprises]
     values["is_misled"] = search.is_misled
     columns["unsettled"] = _unsettled(scheduler) | (not values["is_tested"])
     return values, columns
+
+
+def _export(search: Search) -> dict[str, Tensor]:
+    """The examples as 8-bit images, and the points by which a later run knows the model."""
+    levels, has_png, probes = search.x.byte() * 0, torch.zeros_like(search.proved), search.x[:0]
+    view = search.view if search.is_diagnosed else search.target
+    retry: Attack | None = adaptive_attack(search, view, 8, 0.25)
+    if not search.job.has_radius:
+        retry = _lengthened
+    elif search.is_diagnosed and not search.diagnosis.has_gradient:
+        retry = None
+    with suppress(OutOfQueries):
+        levels, has_png = eight_bit(search.referee, retry)
+        probes = boundary_probes(search)
+    return {"levels": levels, "has_png": has_png, "probes": probes}
+
+
+def _lengthened(x: Tensor, y: Tensor, threat: Threat, start: Tensor) -> Tensor:
+    return (start + 0.05 * (start - x) + (start - x).sign() / 510).clamp(0, 1)
+
+
+def _proved_radii(search: Search, is_sure: Tensor) -> Tensor:
+    """`[N]`, for the images that the model is sure to get right; for the curve, in eighths."""
+    job, x = search.job, search.referee.x
+    radii = search.proved.cpu().double() * search.threat.radius
+    if job.settings.certificates and not job.has_radius:
+        return job.target.proved_radii(x, job.threat) * is_sure.cpu()
+    for share in reversed(CURVE_SHARES[1:-1]) if job.settings.certificates else ():
+        if len(index := ((radii == 0) & is_sure.cpu()).nonzero()[:, 0]):
+            within = search.threat.scaled(share)
+            radii[index] = job.target.certify(x[index], within).cpu().double() * within.radius
+    return radii
 
 
 def _control(scheduler: Scheduler) -> dict[str, Any]:
@@ -179,20 +210,14 @@ def _record(search: Search, probes: Tensor, values: dict[str, Any]) -> dict[str,
     probes = torch.cat([attacked, probes.to(attacked)])
     seen = answers(target, torch.cat([probes, referee.x]), referee.draws)
     values["unstable"] = count_unstable(target, referee, probes, seen)
-    proved_shares = search.proved.float()
-    for share in reversed(CURVE_SHARES[:-1]) if search.job.settings.certificates else ():
-        index = ((proved_shares == 0) & (referee.clean * referee.accepted == 1)).nonzero()[:, 0]
-        if len(index) and share:
-            within = search.threat.scaled(share)
-            proved_shares[index] = target.certify(referee.x[index], within) * share
     return {
         "clean": referee.clean,
         "accepted": referee.accepted,
         "robust": referee.outcomes(),
         "proved": search.proved,
-        "proved_shares": proved_shares,
         "distances": referee.distances,
         "predictions": seen[0, : len(attacked), :-1].argmax(1),
+        "labels": seen[0, len(probes) :, :-1].argmax(1),
         "adversarials": referee.adversarials,
         "probes": probes,
         "answers": seen,

@@ -58,9 +58,9 @@ def estimate_seconds(job: Job, shards: list[Tensor]) -> float:
     return seconds * min(total, most * (1 + has_gradient))
 
 
-def announcement(seconds: float, budget: float | None) -> str:
+def announcement(seconds: float, budget: float) -> str:
     line = f"Estimate for one process: about {_spoken(seconds)}; longer if the gradients mislead."
-    return line + (f" The audit stops after {_spoken(budget)}." if budget else "")
+    return line + (f" The audit stops after {_spoken(budget)}." if budget < torch.inf else "")
 
 
 def _spoken(seconds: float) -> str:

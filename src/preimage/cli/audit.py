@@ -1,6 +1,7 @@
 """`preimage audit`."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -27,7 +28,16 @@ def audit(
         ),
     ],
     data: options.Data,
-    threat: options.Threat = None,
+    threat: Annotated[
+        list[str] | None,
+        Option(
+            help="Such as linf:8/255, l2:1.5, l0:4 or patch:3, on pixels from 0 to 1. Repeat it "
+            "for several. A norm alone, such as l2, finds each image's least change."
+        ),
+    ] = None,
+    target: Annotated[
+        str | None, Option(metavar="CLASS", help="Count only attacks that reach this class.")
+    ] = None,
     output: Annotated[
         Path | None,
         Option(
@@ -78,21 +88,22 @@ def audit(
     device: options.Device = "auto",
 ) -> None:
     """Attack any classifier, get round hidden gradients, and report what is left."""
+    from preimage.auditing.api import parse_threats
     from preimage.cli.audit_inputs import load_target, read_for
 
     least = None if fail_under is None else _share(fail_under)
     seconds = options.parse_duration(budget)
-    if threat:
-        preimage.Threat.parse(threat)
+    has_radius = not threat or parse_threats(threat)[0][1]
+    require(has_radius or least is None, "--fail-under needs a threat with a radius")
     if output:
         check_outside(output / "report.json", [data])
-    target = load_target(model, data)
-    if isinstance(target.module, preimage.InversionClassifier):
-        threat = threat or target.module.record.get("threat")
+    subject = load_target(model, data)
+    if isinstance(subject.module, preimage.InversionClassifier):
+        threat = threat or subject.module.record.get("threat")
     require(threat, "name a threat, such as --threat linf:8/255 or --threat l2:1.5")
-    target.batch_size = batch_size or target.batch_size
+    subject.batch_size = batch_size or subject.batch_size
     images = read_for(
-        target,
+        subject,
         data,
         split=split,
         classes=classes,
@@ -102,10 +113,11 @@ def audit(
         seed=seed,
     )
     report = preimage.audit(
-        target,
+        subject,
         images.images,
         images.labels,
-        str(threat),
+        threat or (),
+        target=None if target is None else _class_number(target, images.classes),
         mean=_numbers(mean),
         std=_numbers(std),
         queries=queries,
@@ -143,6 +155,11 @@ def audit(
         raise typer.Exit(1)
 
 
+def _class_number(name: str, classes: Sequence[str]) -> int:
+    require(name in classes or name.isdecimal(), f"there is no class {name!r} to be the target")
+    return classes.index(name) if name in classes else int(name)
+
+
 def _numbers(text: str | None) -> list[float] | None:
     try:
         return None if text is None else [float(part) for part in text.replace(",", " ").split()]
@@ -159,6 +176,25 @@ def _share(text: str) -> float:
     return share
 
 
+def _remarks(report: "Report") -> str:
+    proved = report.certified_accuracy
+    return report.status + ("" if proved is None else f"; {percent(proved)} proved")
+
+
+def _curve_rows(report: "Report") -> list[tuple[str, float, str]]:
+    """A few points of the curve, for an audit with no radius."""
+    curve = report.curve
+    return [
+        (
+            f"{report.threat}:{curve['radii'][place]:.3g}",
+            curve["adaptive"][place],
+            f"at most; {percent(curve['proved'][place])} proved" if curve["proved"] else "at most",
+        )
+        for place in range(10, 100, 10)
+        if curve and not report.has_radius
+    ]
+
+
 def _print(report: "Report", output: Path | None) -> None:
     print(plain(report.verdict))
     if report.stopped_by and output:
@@ -167,10 +203,13 @@ def _print(report: "Report", output: Path | None) -> None:
         return
     print()
     low, high = map(percent, report.robust_interval)
+    robust = report.robust_accuracy if report.has_radius else None
     rows = [
         ("clean", report.clean_accuracy, ""),
         ("plain PGD", report.plain_accuracy, ""),
-        ("all attacks", report.robust_accuracy, f"an upper bound; 95% interval {low} to {high}"),
+        *((part.threat, part.robust_accuracy, _remarks(part)) for part in report.parts),
+        *_curve_rows(report),
+        ("all attacks", robust, f"an upper bound; 95% interval {low} to {high}"),
         ("proved", report.certified_accuracy, "a lower bound"),
         ("false alarms", report.false_alarms, "clean images that are rejected"),
     ]

@@ -11,7 +11,7 @@ Curve = Sequence[Sequence[float]]
 """Points of radius and accuracy."""
 
 
-def accuracy_figure(curves: Mapping[str, Curve], norm: str, radius: float, images: int) -> Figure:
+def accuracy_figure(curves: Mapping[str, Curve], norm: str, radius: float | None, images: int) -> Figure:
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes = figure.subplots()
     for (name, points), colour in zip(curves.items(), (BLUE, ORANGE, GREEN), strict=False):
@@ -19,7 +19,8 @@ def accuracy_figure(curves: Mapping[str, Curve], norm: str, radius: float, image
         marker = "o" if len(radii) < 20 else ""
         percent = [100 * share for share in shares]
         axes.plot(radii, percent, label=name, color=colour, marker=marker, ms=4, clip_on=False)
-    axes.axvline(radius, color=GREY, linestyle=":", linewidth=1)
+    if radius is not None:
+        axes.axvline(radius, color=GREY, linestyle=":", linewidth=1)
     axes.set_xlabel(f"{Threat.kind(norm).label} radius, on pixels in [0, 1]")
     axes.set_ylabel(f"accuracy on {images:,} images (%)")
     axes.set_xlim(left=0)

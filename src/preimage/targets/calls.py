@@ -11,6 +11,7 @@ from preimage.data.validation import check_images, check_labels
 from preimage.errors import Error
 from preimage.protocols import Rejects
 from preimage.runtime import deadline
+from preimage.targets.criterion import aims
 from preimage.targets.outputs import parts_of
 from preimage.threats import Threat
 
@@ -101,4 +102,6 @@ def checked(x: Tensor, y: Tensor, threat: str | Threat) -> tuple[Tensor, Tensor,
     """An attack's arguments, as copies that autograd may use."""
     with torch.inference_mode(False):
         x = check_images(x).detach().clamp(0, 1).contiguous()
-        return x, check_labels(y, len(x)).to(x.device).clone(), Threat.parse(threat)
+        is_targeted = isinstance(y, Tensor) and y.shape == (len(x),) and aims(y) is not None
+        y = y if is_targeted else check_labels(y, len(x))
+        return x, y.to(x.device).clone(), Threat.parse(threat)

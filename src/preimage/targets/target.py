@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -114,6 +115,14 @@ class Target:
         if self.readout.form == "labels":
             self.offers = Access.LABELS
 
+    def make_room_for(self, label: int) -> None:
+        """Make sure that the model has that class. One of bare labels is taken to."""
+        if self.readout.form == "labels" and not self.names:
+            self.classes = max(self.classes, label + 1)
+            self.readout = replace(self.readout, classes=self.classes)
+        last = self.classes - 1
+        require(label <= last, f"there is no class {label}: the model's classes are 0 to {last}")
+
     def _find_convention(self, x: Tensor) -> tuple[Any, int]:
         """Find the precision and the batch sizes that the model takes. Returns one output, and
         the size of its batch.
@@ -191,6 +200,11 @@ class Target:
             module.certify(part, str(threat))[:kept] for part, kept in self._batches(x.clone())
         ]
         return torch.cat(parts).to(x.device, torch.bool)
+
+    def proved_radii(self, x: Tensor, threat: Threat) -> Tensor:
+        module: Any = self.module
+        parts = [module.radius(part, threat.norm)[:kept] for part, kept in self._batches(x.clone())]
+        return torch.cat(parts).double().cpu()
 
     @contextmanager
     def allowed(self, queries: float) -> Iterator[None]:

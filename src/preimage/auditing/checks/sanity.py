@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from preimage.attacks.referee import Referee
 from preimage.targets.calls import Model, scores_of
+from preimage.targets.criterion import is_right
 from preimage.targets.model_state import same_draws
 from preimage.targets.target import Target
 
@@ -100,7 +101,7 @@ def count_unstable(target: Target, referee: Referee, points: Tensor, seen: Tenso
         top = scores.topk(2).values
         is_clear = top[:, 0] - top[:, 1] > _TOLERANCE * scores.std(1).median()
         is_broken = (referee.accuracy < referee.clean * referee.accepted).cpu()
-        is_unstable |= is_broken & is_clear & (scores.argmax(1) == y)
+        is_unstable |= is_broken & is_clear & is_right(scores.argmax(1), y)
     return int(is_unstable.sum())
 
 

@@ -17,6 +17,7 @@ from preimage.auditing.shard import CURVE_SHARES
 from preimage.auditing.stages import STAGES
 from preimage.targets.target import Access
 
+_CURVE_STEPS = 100
 _UNEXPLAINED = Finding(
     "misleading",
     "",
@@ -35,13 +36,13 @@ def aggregate(
     diagnosis: dict[str, Any] = next(iter(evidence.values("diagnosis")), {})
     checks = [Check(**check) for shard in evidence.values("checks") for check in shard]
     findings = [Finding(**finding) for finding in diagnosis.get("findings", [])]
-    plain, robust, misled = (
-        evidence.mean("plain"),
-        evidence.mean("robust"),
-        controls.is_misled(evidence),
-    )
+    plain, robust = evidence.mean("plain"), evidence.mean("robust")
+    gap, misled = plain - evidence.mean("tested"), controls.is_misled(evidence)
+    clean = evidence.column("clean")
+    if job.settings.target is not None:
+        clean = evidence.column("labels") == evidence.y[evidence.finished]
     has_cause = misled or bool(findings) or any(check.fired for check in checks)
-    masked = diagnosis.get("has_no_gradient", False) or is_masked(plain - robust, count, has_cause)
+    masked = diagnosis.get("has_no_gradient", False) or is_masked(gap, count, has_cause)
     masked = masked and target.offers == Access.GRADIENTS
     if misled and target.offers == Access.GRADIENTS:
         findings.append(_MISLED)
@@ -57,14 +58,14 @@ def aggregate(
         verdict="",
         status="partial" if evidence.stopped_by else "inconclusive" if doubt else "complete",
         stopped_by=evidence.stopped_by,
-        threat=str(job.threat),
-        images=len(evidence.x),
+        threat=job.threat_name,
+        images=sum(map(len, evidence.shards)),
         finished=count,
-        clean_accuracy=evidence.mean("clean"),
-        plain_accuracy=plain,
+        clean_accuracy=mean(clean),
+        plain_accuracy=plain if job.has_radius else None,
         robust_accuracy=robust,
         robust_interval=list(wilson(robust, count)),
-        certified_accuracy=evidence.mean("proved") if has_proofs else None,
+        certified_accuracy=evidence.mean("proved") if has_proofs and job.has_radius else None,
         masked=masked,
         false_alarms=mean(1 - evidence.column("accepted")) if target.has_detector else None,
         draws=job.draws,
@@ -85,6 +86,7 @@ def aggregate(
         queries=max(queries, asked) if evidence.stopped_by else queries,
         controls=[controls.race(evidence), controls.label_control(evidence), *doubts[::2]],
         confidence=getattr(target.module, "confidence", None) if has_proofs else None,
+        target=job.settings.target,
     )
     return replace(report, verdict=verdict(report, target.classes, doubt, evidence.cause))
 
@@ -107,7 +109,7 @@ def _notes(evidence: Evidence, outcomes: list[Outcome]) -> list[str]:
 def _tally(evidence: Evidence) -> list[dict[str, Any]]:
     """What each stage broke and cost, in their order."""
     rows = []
-    for name in (stage.name for stage in STAGES):
+    for name in ("least distance", *(stage.name for stage in STAGES)):
         if parts := [tally[name] for tally in evidence.values("tally") if name in tally]:
             runs, broke, queries = map(sum, zip(*parts, strict=True))
             rows.append({"name": name, "runs": runs, "broke": broke, "queries": queries})
@@ -115,61 +117,60 @@ def _tally(evidence: Evidence) -> list[dict[str, Any]]:
 
 
 def _curve(evidence: Evidence, robust: float) -> dict[str, Any]:
-    """Accuracy up to the threat's radius, from each image's least distance."""
-    threat, distances = evidence.job.threat, evidence.column("distances")
-    radii = [share * threat.radius for share in CURVE_SHARES]
+    """Accuracy against the radius, from each image's least distance."""
+    job, distances = evidence.job, evidence.column("distances")
+    radii = [share * job.threat.radius for share in CURVE_SHARES]
+    if not job.has_radius:
+        widest = float(distances.nan_to_num(posinf=0).max())
+        radii = [widest * step / _CURVE_STEPS for step in range(_CURVE_STEPS + 1)]
     start = mean(evidence.column("clean") * evidence.column("accepted"))
     # A random model's accuracy is a mean over draws, which a distance only approximates.
     between = [min(start, max(robust, mean(distances > radius))) for radius in radii[1:-1]]
-    proved_shares = evidence.column("proved_shares")
-    proved = [mean(proved_shares >= max(share, CURVE_SHARES[1])) for share in CURVE_SHARES]
+    proved_radii = evidence.column("proved_radii")
+    proved = [mean((proved_radii >= radius) & (proved_radii > 0)) for radius in radii]
     return {
         "images": len(distances),
-        "radius": threat.radius,
+        "radius": job.threat.radius if job.has_radius else None,
         "radii": radii,
         "plain": None,
         "adaptive": [start, *between, robust],
-        "proved": proved if evidence.job.settings.certificates else None,
+        "proved": proved if job.settings.certificates else None,
     }
 
 
 def _outcomes(evidence: Evidence, files: Sequence[str] | None) -> list[Outcome]:
+    audited = {index for shard in evidence.shards for index in shard.tolist()}
     outcomes = [
-        Outcome(index, label, "unfinished", file=str(files[index]) if files else None)
-        for index, label in enumerate(evidence.y.tolist())
+        Outcome(
+            i,
+            label,
+            "unfinished" if i in audited else "excluded",
+            file=None if files is None else str(files[i]),
+        )
+        for i, label in enumerate(evidence.y.tolist())
     ]
-    names = ("clean", "accepted", "robust", "proved", "predictions", "has_png", "distances")
     for number, result in evidence.results.items():
-        shard, columns = evidence.shards[number], [result.tensors[name].tolist() for name in names]
+        shard = evidence.shards[number]
+        columns = {name: column.tolist() for name, column in result.tensors.items()}
         sizes = evidence.job.threat.size(evidence.adversarials[shard].double() - evidence.x[shard])
-        rows = zip(shard.tolist(), result.values["attacks"], sizes.tolist(), *columns, strict=True)
-        for (
-            index,
-            attack,
-            size,
-            clean,
-            accepted,
-            robust,
-            proved,
-            prediction,
-            has_png,
-            least,
-        ) in rows:
+        for place, index in enumerate(shard.tolist()):
+            row = {name: column[place] for name, column in columns.items()}
             kinds = {
-                "wrong": clean < 0.5,
-                "rejected": not accepted,
-                "broken": robust < 0.5,
-                "proved": proved,
+                "wrong": row["clean"] < 0.5,
+                "rejected": not row["accepted"],
+                "broken": row["robust"] < 0.5,
+                "proved": row["proved"],
             }
             kind = next((name for name, applies in kinds.items() if applies), "survived")
             outcomes[index] = replace(
                 outcomes[index],
                 outcome=kind,
-                accuracy=robust,
-                attack=attack,
-                distance={"wrong": 0.0, "rejected": 0.0, "broken": size}.get(kind),
-                prediction=prediction,
-                png=picture_name(index) if has_png and kind == "broken" else None,
-                least_distance=least if math.isfinite(least) else None,
+                accuracy=row["robust"],
+                attack=result.values["attacks"][place],
+                distance={"wrong": 0.0, "rejected": 0.0, "broken": float(sizes[place])}.get(kind),
+                prediction=row["predictions"],
+                png=picture_name(index) if row["has_png"] and kind == "broken" else None,
+                least_distance=row["distances"] if math.isfinite(row["distances"]) else None,
+                proved_distance=row["proved_radii"] or None,
             )
     return outcomes

@@ -71,7 +71,7 @@ def sufficiency(evidence: Evidence) -> Check:
         tensors = result.tensors
         # A shard that missed what the others found trusted scores that mislead.
         is_unsettled = tensors["unsettled"] | (misled and not result.values["is_misled"])
-        shares += float(tensors["robust"][is_unsettled & ~tensors["proved"]].sum())
+        shares += float(tensors["tested"][is_unsettled & ~tensors["proved"]].sum())
     share = shares / max(len(evidence.finished), 1)
     text = (
         f"{share:.1%} of the images survived attacks that had no trustworthy gradient, and "

@@ -15,8 +15,9 @@ class Evidence:
     job: Job
     x: Tensor
     y: Tensor
+    """The true labels."""
     shards: list[Tensor]
-    """The images of each."""
+    """The images of each. Those of the target class are in none."""
     notes: list[str]
     results: dict[int, Result] = field(default_factory=dict)
     """Of the finished shards, by number, without their images."""

@@ -71,6 +71,10 @@ def behaves_the_same(job: Job, result: Result, x: Tensor) -> bool:
         noise = float((now[1].sum() + 1e-9) / (stored[1].sum() + 1e-9))
         return 0.8 < noise < 1.25 and float(differs(stored, now, _ROUNDING).float().mean()) < 0.03
     proved = result.tensors["proved"]
+    if job.settings.certificates and not job.has_radius:
+        radii = result.tensors["proved_radii"]
+        if (target.proved_radii(x, job.threat) < (1 - _ROUNDING) * radii).any():
+            return False
     is_proved = not proved.any() or target.certify(x[proved], job.threat).all()
     return bool(is_proved and not (stored[1].any() or differs(stored, now, _ROUNDING).any()))
 
@@ -95,14 +99,9 @@ def open_store(
         folder / "report.json",
     )
     check_folder(folder, range(images))
-    stored = store.own_files("[0-9]" * 6, "self-test", _IDENTITY)
+    stored = _shard_files(folder)
     if overwrite:
-        try:
-            for path in stored:
-                path.unlink()
-            remove_report(folder)
-        except OSError as error:
-            raise Error(f"cannot clear {folder}: {first_line(error)}") from error
+        _clear(folder)
     elif earlier := store.get(_IDENTITY):
         others = [earlier.values]
         # A report may have been saved here since.
@@ -116,6 +115,30 @@ def open_store(
         refuse_if(stored or report.exists(), folder, "results that this audit cannot go on from")
     store.put(_IDENTITY, Result(mine))
     return store
+
+
+def open_union(folder: Path, threats: str, images: int, overwrite: bool) -> None:
+    """Make sure that `folder` holds no audit but one of those `threats`, whose shards lie below."""
+    check_folder(folder, range(images))
+    if overwrite:
+        _clear(folder)
+    is_other = bool(_shard_files(folder))
+    with suppress(FileNotFoundError):
+        is_other |= json.loads((folder / "report.json").read_bytes())["threat"] != threats
+    refuse_if(is_other, folder, "an audit with another threat")
+
+
+def _shard_files(folder: Path) -> list[Path]:
+    return list(ResultStore(folder / "shards").own_files("[0-9]" * 6, "self-test", _IDENTITY))
+
+
+def _clear(folder: Path) -> None:
+    try:
+        for path in _shard_files(folder):
+            path.unlink()
+        remove_report(folder)
+    except OSError as error:
+        raise Error(f"cannot clear {folder}: {first_line(error)}") from error
 
 
 def refuse_if(condition: object, folder: object, what: str) -> None:

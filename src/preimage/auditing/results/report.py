@@ -1,19 +1,24 @@
 """The result of an audit."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from preimage.auditing.checks.check import Check
 from preimage.auditing.gradients.findings import Finding
+from preimage.errors import require
 from preimage.runtime.files import PathLike
+from preimage.threats import Threat
 
 FORMAT_VERSION = 2
 TENSORS = ("originals", "adversarials", "eight_bit")
 # A report keeps the version that it was made in, and shows only what that version knew.
-_SINCE_VERSION_2 = ("name", "access", "queries", "controls", "confidence", "file", "least_distance")
+_SINCE_VERSION_2 = "name access queries controls confidence target parts".split()
+_IN_OUTCOMES_SINCE_2 = "file least_distance proved_distance threat".split()
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,11 @@ class Outcome:
     index: int
     label: int
     outcome: str
-    """`wrong` or `rejected` before any attack, `broken`, `survived`, `proved`, or `unfinished`."""
+    """`wrong` or `rejected` before any attack, `broken`, `survived`, `proved`, or `unfinished`.
+
+    With a target, `wrong` means that the model gives that class already, and an image of that
+    class is `excluded`.
+    """
     accuracy: float | None = None
     """1 or 0; for a random model, the share of fresh draws that were right."""
     attack: str | None = None
@@ -37,6 +46,17 @@ class Outcome:
     """The file that the image came from."""
     least_distance: float | None = None
     """The least change that was seen to fool the model, inside the threat or beyond it."""
+    proved_distance: float | None = None
+    """No change up to this one fools the model."""
+    threat: str | None = None
+    """Which of several threats the attack used."""
+
+
+class _ByThreat(dict[str, "Report"]):
+    def __missing__(self, threat: str) -> "Report":
+        if (name := str(Threat.parse(threat))) in self:
+            return self[name]
+        raise KeyError(threat)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +67,13 @@ class Report:
     stopped_by: str | None
     """What made it partial, such as `the time budget` or `Ctrl-C`."""
     threat: str
+    """Such as `l2:1.5`; `l2` for the least change of each image; or several, with commas."""
     images: int
     finished: int
     """The images that got the full audit. They are a fair sample; every accuracy is over them."""
     clean_accuracy: float
-    plain_accuracy: float
-    """Under PGD on the model's own gradient."""
+    plain_accuracy: float | None
+    """Under PGD on the model's own gradient. None for no radius, or several threats."""
     robust_accuracy: float
     """Under every attack: an upper bound on the truth."""
     robust_interval: list[float]
@@ -89,7 +110,48 @@ class Report:
     """The audit's checks on itself, besides the self-test."""
     confidence: float | None = None
     """Of each proof behind `certified_accuracy`: 1 for an exact one."""
+    target: int | list[int] | None = field(default=None, repr=False)
+    """The class that the attacks had to reach, or one for each image."""
+    parts: list["Report"] = field(default_factory=list, repr=False)
+    """With several threats, the report for each."""
     format_version: int = FORMAT_VERSION
+
+    @property
+    def by_threat(self) -> dict[str, "Report"]:
+        """The report for each threat."""
+        return _ByThreat({report.threat: report for report in self.parts or [self]})
+
+    @property
+    def has_radius(self) -> bool:
+        return ":" in self.threat
+
+    @property
+    def distances(self) -> Tensor:
+        """`[N]`: the least change that was found to fool the model on each image.
+
+        It is 0 if the image is already wrong, infinite if none was found, and NaN if the image was
+        not audited. Only an audit with no radius works to make it small.
+        """
+        require(not self.parts, "each threat has distances of its own: see by_threat")
+
+        def least(outcome: Outcome) -> float:
+            known = [d for d in (outcome.least_distance, outcome.distance) if d is not None]
+            return math.nan if outcome.accuracy is None else min(known, default=math.inf)
+
+        return torch.tensor([least(outcome) for outcome in self.outcomes], dtype=torch.float64)
+
+    def accuracy_at(self, radius: float) -> float:
+        """The share of the finished images that no change up to `radius` was found to break.
+
+        Raises:
+            Error: The audit had several threats, or a smaller radius, and so cannot say.
+        """
+        distances = self.distances
+        most = Threat.parse(self.threat).radius if self.has_radius else math.inf
+        require(0 <= radius <= most, f"this audit says nothing about a radius of {radius}")
+        if radius == most:
+            return self.robust_accuracy
+        return max(self.robust_accuracy, int((distances > radius).sum()) / max(self.finished, 1))
 
     def passes(self, least_accuracy: float) -> bool:
         """Whether the audit is complete, and at least that share of the images is robust."""
@@ -99,10 +161,13 @@ class Report:
         """The content of `report.json`."""
         content = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in TENSORS}
         content["findings"] = [{**asdict(f), "summary": f.summary} for f in self.findings]
+        content["parts"] = [part.summary() for part in self.parts]
         summary: dict[str, Any] = json.loads(json.dumps(content, default=asdict))
-        for part in (summary, *summary["outcomes"]) if self.format_version == 1 else ():
-            for name in _SINCE_VERSION_2:
-                part.pop(name, None)
+        if self.format_version == 1:
+            summary = {k: v for k, v in summary.items() if k not in _SINCE_VERSION_2}
+            for outcome in summary["outcomes"]:
+                for name in _IN_OUTCOMES_SINCE_2:
+                    del outcome[name]
         return summary
 
     def save(self, folder: PathLike) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -45,6 +46,11 @@ def picture_name(index: int) -> str:
     return f"adversarials/{index:05d}.png"
 
 
+def part_folder(folder: Path, threat: str) -> Path:
+    """Where the report for one of several threats goes."""
+    return folder / re.sub(r"[^\w.+]", "-", threat)
+
+
 def _is_picture(path: Path) -> bool:
     with Image.open(path) as image:
         return image.info["Software"] == _MARK
@@ -78,6 +84,8 @@ def save_report(report: Report, place: PathLike) -> None:
     folder, summary = Path(place), report.summary()
     pictured = [outcome.index for outcome in report.outcomes if outcome.png]
     stale = check_folder(folder, pictured) - {folder / picture_name(index) for index in pictured}
+    for part in report.parts:
+        save_report(part, part_folder(folder, part.threat))
     page = audit_page(
         summary, report.originals.float().numpy(), report.adversarials.float().numpy()
     )
@@ -131,6 +139,8 @@ def load_report(folder: PathLike) -> Report:
             content[name] = [Check(**check) for check in content.get(name, ())]
         content["self_test"] = Check(**content["self_test"])
         content["outcomes"] = [Outcome(**outcome) for outcome in content["outcomes"]]
+        parts = [part_folder(path.parent, part["threat"]) for part in content.get("parts", ())]
+        content["parts"] = list(map(load_report, parts))
         content |= safetensors.torch.load(path.with_name("images.safetensors").read_bytes())
         return Report(**content)
     except (

@@ -1,5 +1,7 @@
 """Whether plain attacks misled, and the sentence that says so."""
 
+import math
+
 from preimage.auditing.checks.check import Check
 from preimage.auditing.checks.near_chance import is_near_chance
 from preimage.auditing.results.report import Report
@@ -16,14 +18,27 @@ def is_masked(gap: float, images: int, has_cause: bool) -> bool:
 
 
 def _figures(report: Report) -> str:
-    scope = f"{report.finished:,} image{'s' * (report.finished != 1)} at {report.threat}"
+    images = f"{report.finished:,} image{'s' * (report.finished != 1)}"
+    scope = f"{images} at {'all of ' * bool(report.parts)}{report.threat}"
+    aim = f"class {report.target}" if isinstance(report.target, int) else "their target classes"
+    stay = "stay correct" if report.target is None else f"stay out of {aim}"
     clean, robust = f"(clean: {report.clean_accuracy:.1%})", f"{report.robust_accuracy:.1%}"
     if report.false_alarms:
         clean = f"{clean[:-1]}; rejected though clean: {report.false_alarms:.1%})"
+    if not report.has_radius:
+        distances = report.distances
+        median = float(distances[distances > 0].median())
+        if not math.isfinite(median):
+            return f"at most {robust} of {images} {stay} under any change {clean}"
+        change = "a wrong label" if report.target is None else aim
+        return (
+            f"the median {report.threat} distance to {change} is at most {median:.3g}, for the "
+            f"{int((distances > 0).sum()):,} of {images} that need a change {clean}"
+        )
     if report.certified_accuracy is None:
-        return f"at most {robust} of {scope} stay correct under attack {clean}"
+        return f"at most {robust} of {scope} {stay} under attack {clean}"
     bracket = f"between {report.certified_accuracy:.1%} (proved) and {robust} (attacked)"
-    return f"{bracket} of {scope} stay correct {clean}"
+    return f"{bracket} of {scope} {stay} {clean}"
 
 
 def verdict(report: Report, classes: int, doubt: Check | None, cause: str | None) -> str:
@@ -50,10 +65,18 @@ def verdict(report: Report, classes: int, doubt: Check | None, cause: str | None
             f"far lower.{end}"
         )
     if report.masked:
+        plain = report.plain_accuracy
         return start + (
             f"This model hides its gradients, because {report.findings[0].summary}: "
-            f"plain PGD leaves {report.plain_accuracy:.1%}, but {figures}.{end}"
+            f"{'' if plain is None else f'plain PGD leaves {plain:.1%}, but '}{figures}.{end}"
         )
     if end:
         return f"{start}{figures[0].upper()}{figures[1:]}.{end}"
     return f"{start}No sign that plain attacks mislead: {figures}."
+
+
+def union_verdict(report: Report, weakest: Report) -> str:
+    """For several threats, with the verdict of the one that matters most."""
+    start = "" if report.status == "complete" else f"{report.status.capitalize()}. "
+    figures = _figures(report) if report.finished else "no image got the audit of every threat"
+    return f"{start}{figures[0].upper()}{figures[1:]}. For {weakest.threat}: {weakest.verdict}"

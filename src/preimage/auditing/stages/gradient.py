@@ -85,7 +85,7 @@ def rivals(
         return has_gradient(search) and view < len(search.diagnosis.views)
 
     def passes(search: Search) -> float:
-        return min(count, search.target.classes - 1) * max(starts, 1) * (2 * steps + 2)
+        return min(count, search.rival_count) * max(starts, 1) * (2 * steps + 2)
 
     return Stage(name, run, applies, passes, share, level)
 
@@ -120,7 +120,11 @@ EXPECTED_LOSS = Stage(
 AUTOATTACK = Stage(
     "AutoAttack",
     _whole(lambda search: partial(attacks.autoattack, search.target)),
-    lambda search: search.threat.library_name and search.target.offers == Access.GRADIENTS,
+    lambda search: (
+        search.threat.library_name
+        and search.target.offers == Access.GRADIENTS
+        and search.job.settings.target is None
+    ),
     9000,
     level=2,
 )

@@ -11,6 +11,8 @@ from preimage.attacks.approximations import finite_differences
 from preimage.auditing.stages.gradient import adaptive_attack
 from preimage.auditing.stages.search import Search
 from preimage.auditing.stages.stage import Stage
+from preimage.targets.calls import scores_of
+from preimage.targets.criterion import is_right
 from preimage.targets.target import Access
 from preimage.threats import per_image
 
@@ -81,21 +83,23 @@ def differences(name: str, place: int) -> Stage:
     return Stage(
         name,
         run,
-        lambda s: s.access == Access.SCORES and place < s.rivals.shape[1],
+        lambda s: s.access == Access.SCORES and place < s.rival_count,
         lambda s: min(s.effort.queries, _DIFFERENCE_STEPS * s.x[0].numel()),
         share=0.3 if place else 1.0,
     )
 
 
-def find_boundary(search: Search, index: Tensor) -> tuple[Tensor, Tensor]:
+def find_boundary(
+    search: Search, index: Tensor, may_diagnose: bool = True
+) -> tuple[Tensor, Tensor]:
     """The images at `index` for which some point is known to fool the model, and those points.
 
     They lie on the lines to the nearest images of other classes, unless an attack has done better.
     """
     referee, x = search.referee, search.x[index]
     others = torch.cat([search.pool[:100], torch.rand_like(x[:1].repeat(2, 1, 1, 1))])
-    labels = search.scores(others).argmax(1)
-    is_start = (labels != search.y[index, None]) & ~referee.rejected(others)
+    labels = scores_of(search.target, others).argmax(1)
+    is_start = ~is_right(labels, search.y[index, None]) & ~referee.rejected(others)
     gaps = torch.cdist(x.flatten(1), others.flatten(1)).where(is_start, torch.inf)
     gaps, nearest = gaps.topk(min(_STARTS, len(others)), largest=False)
     for gap, column in zip(gaps.T, nearest.T, strict=True):
@@ -104,7 +108,12 @@ def find_boundary(search: Search, index: Tensor) -> tuple[Tensor, Tensor]:
             referee.fools, search.x[rows], others[column[gap.isfinite()]], rows, 7
         )
         referee.observe("boundary search", ends[1], rows)
-    index = index[referee.distances.to(x.device, torch.float32)[index].isfinite()]
+    rows = index[referee.distances.isinf().to(x.device)[index]]
+    if len(rows) and may_diagnose and search.diagnosis.has_gradient:
+        # No other image may have the class that is wanted.
+        attack = partial(attacks.least_distance, search.view, steps=20)
+        referee.observe("least distance", search.propose(attack, rows), rows)
+    index = index[referee.distances.isfinite().to(x.device)[index]]
     return index, referee.closest[index].float()
 
 

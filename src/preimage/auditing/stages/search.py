@@ -74,7 +74,11 @@ class Search:
     @cached_property
     def rivals(self) -> Tensor:
         """`[N, R]`: each image's likeliest classes, but for the true one."""
-        return self.clean_leads.topk(min(_RIVALS, self.clean_leads.shape[1] - 1)).indices
+        return self.clean_leads.topk(self.rival_count).indices
+
+    @property
+    def rival_count(self) -> int:
+        return 1 if self.job.settings.target is not None else min(_RIVALS, self.target.classes - 1)
 
     @cached_property
     def pairs(self) -> Best:
