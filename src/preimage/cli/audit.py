@@ -51,10 +51,8 @@ def audit(
     ] = None,
     size: options.Size = None,
     bits: options.Bits = None,
-    mean: Annotated[
-        str | None, Option(metavar="R,G,B", help="Subtract this from the pixels for the model.")
-    ] = None,
-    std: Annotated[str | None, Option(metavar="R,G,B", help="Then divide them by this.")] = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
     queries: Annotated[
         int | None, Option(help="Send the model at most this many images for each audited one.")
     ] = None,
@@ -118,8 +116,8 @@ def audit(
         images.labels,
         threat or (),
         target=None if target is None else _class_number(target, images.classes),
-        mean=_numbers(mean),
-        std=_numbers(std),
+        mean=options.parse_numbers(mean),
+        std=options.parse_numbers(std),
         queries=queries,
         name=model,
         files=images.names,
@@ -158,13 +156,6 @@ def audit(
 def _class_number(name: str, classes: Sequence[str]) -> int:
     require(name in classes or name.isdecimal(), f"there is no class {name!r} to be the target")
     return classes.index(name) if name in classes else int(name)
-
-
-def _numbers(text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(part) for part in text.replace(",", " ").split()]
-    except ValueError:
-        raise preimage.Error(f"cannot read {text!r}: write it as 0.485,0.456,0.406") from None
 
 
 def _share(text: str) -> float:

@@ -11,7 +11,9 @@ Curve = Sequence[Sequence[float]]
 """Points of radius and accuracy."""
 
 
-def accuracy_figure(curves: Mapping[str, Curve], norm: str, radius: float | None, images: int) -> Figure:
+def accuracy_figure(
+    curves: Mapping[str, Curve], norm: str, radius: float | None, images: int
+) -> Figure:
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes = figure.subplots()
     for (name, points), colour in zip(curves.items(), (BLUE, ORANGE, GREEN), strict=False):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from preimage.attacks.approximations import graft
 from preimage.targets import calls
+from preimage.targets.target import Target
 
 
 def _words(text: str) -> frozenset[str]:
@@ -68,6 +69,8 @@ def calling_line() -> str:
     """The line of the model's own code that is running."""
     frame: Any = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, _HERE, _TARGETS)):
+        if frame.f_code is Target.send.__code__:  # The model has no code of its own.
+            return "its graph"
         frame = frame.f_back
     # Code that was sent to a worker has lost its file's name, but its module has not.
     file = frame.f_globals.get("__file__") or frame.f_code.co_filename
