@@ -15,7 +15,7 @@ from torch import Tensor
 
 from preimage.errors import Error, first_line, require
 from preimage.runtime.seeds import generator_for
-from preimage.targets.onnx.graph import Graph
+from preimage.targets.onnx.graph import Form, Graph
 from preimage.targets.onnx.image_input import ImageInput
 from preimage.targets.onnx.reader import parts_in
 
@@ -44,7 +44,10 @@ class Engines:
             self.tolerance = _HALF_TOLERANCE
         if any("uantize" in name or name.startswith("QLinear") for name in operators):
             self.tolerance = _QUANTISED_TOLERANCE
+        self.form: Form = "vmap" if self.batch else "plain"
         self.no_gradient_reason = self._check_copy(x)
+        if self.batch == 1 and not (is_dynamic or self.no_gradient_reason):
+            self._try_widening(x)
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
@@ -78,12 +81,12 @@ class Engines:
         def call(batch: Tensor) -> tuple[Tensor, ...]:
             return self._copies[x.device]({self.input.name: self.input.arrange(batch)})
 
-        batches = self._batches(x.float())
+        batches = self._batches(x.float()) if self.form == "vmap" else x.float()[None]
         with nullcontext() if x.is_cpu else x.device:
             if x.device not in self._copies:
                 self._copies[x.device] = self._build_copy()
             # A graph with a fixed batch has that size in its constants, and `vmap` hides the rest.
-            outputs = torch.vmap(call)(batches) if self.batch else call(batches[0])
+            outputs = torch.vmap(call)(batches) if self.form == "vmap" else call(batches[0])
         count = batches.shape[:2].numel()
         return [output.reshape(count, -1)[: len(x)].to(x.dtype) for output in outputs]
 
@@ -93,7 +96,7 @@ class Engines:
         opset = max(
             (o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1
         )
-        return Graph(model.graph, self.outputs, opset, under_vmap=bool(self.batch))
+        return Graph(model.graph, self.outputs, opset, self.form)
 
     def _batches(self, x: Tensor) -> Tensor:
         """`[batches, size, C, H, W]`, with the last one filled up."""
@@ -153,6 +156,15 @@ class Engines:
             except Error as error:
                 failures.append(error)
         raise failures[0]
+
+    def _try_widening(self, x: Tensor) -> None:
+        """Without `vmap` the copy is faster, and gradient repair can see inside it."""
+        wanted, copies = self.run_copy(x), self._copies
+        self.form, self._copies = "widened", {}
+        with suppress(Error, RuntimeError):
+            if max(map(_relative_gap, self.run_copy(x), wanted)) <= _TOLERANCE:
+                return
+        self.form, self._copies = "vmap", copies
 
     def _check_copy(self, x: Tensor) -> str | None:
         if self.gives_labels:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from onnx import AttributeProto, GraphProto, NodeProto, helper
@@ -16,19 +16,22 @@ from preimage.targets.onnx.steps import Operator, Step, as_tensor
 _OPERATORS = arithmetic.OPERATORS | layers.OPERATORS | quantisation.OPERATORS | shapes.OPERATORS
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
 
+Form = Literal["plain", "vmap", "widened"]
+
 
 class Graph:
     """Only what `outputs` need is kept, and what does not depend on the input is computed once.
 
-    Raises `Error`, naming the operator, where one has no copy or its copy fails.
+    `form` is `plain`, `vmap` to run under that, or `widened` to run a graph with a batch of 1 on
+    more. Raises `Error`, naming the operator, where one has no copy or its copy fails.
     """
 
     def __init__(
-        self, proto: GraphProto, outputs: Sequence[str], opset: int, under_vmap: bool
+        self, proto: GraphProto, outputs: Sequence[str], opset: int, form: Form
     ) -> None:
         self.outputs = outputs
-        operators = _OPERATORS | ({} if under_vmap else layers.FAST_PRODUCTS)
-        operators["If"] = partial(_branch, opset=opset, under_vmap=under_vmap)
+        operators = _OPERATORS | ({} if form == "vmap" else layers.FAST_PRODUCTS)
+        operators["If"] = partial(_branch, opset=opset, form=form)
         needed, steps = set(outputs), []
         every = quantisation.fuse(step for node in proto.node for step in _steps(node, opset))
         for step in reversed(list(every)):
@@ -51,6 +54,8 @@ class Graph:
                 _run(step, operators[step.operator], known)
             else:
                 live.append(step)
+        if form == "widened":
+            operators["Reshape"] = shapes.reshape_widened
         last_use = {name: step for step in live for name in step.inputs if name not in outputs}
         self.constants = {name: known[name] for name in known.keys() & {*last_use, *outputs}}
         self.program = [
@@ -112,9 +117,9 @@ def _branch(
     then_branch: GraphProto,
     else_branch: GraphProto,
     opset: int,
-    under_vmap: bool,
+    form: Form,
 ) -> tuple[Tensor, ...]:
     if (choice := bool(condition)) not in built:
         proto = then_branch if choice else else_branch
-        built[choice] = Graph(proto, [output.name for output in proto.output], opset, under_vmap)
+        built[choice] = Graph(proto, [output.name for output in proto.output], opset, form)
     return built[choice](dict(zip(names, values, strict=True)))

@@ -47,6 +47,12 @@ def _reshape(x: Tensor, shape: Ints, allowzero: int = 0) -> Tensor:
     return x.reshape([side if side or allowzero else x.shape[axis] for axis, side in sides])
 
 
+def reshape_widened(x: Tensor, shape: Ints, allowzero: int = 0) -> Tensor:
+    """Takes a first side of 1 for the batch."""
+    first, *rest = ints(shape)
+    return _reshape(x, [len(x) if first == 1 else first, *rest], allowzero)
+
+
 def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
     places = ints(axes)
     for axis in sorted(place % (x.dim() + len(places)) for place in places):
