@@ -273,3 +273,22 @@ def test_a_sample_of_a_large_shuffled_loader_keeps_its_labels(monkeypatch):
         rows = torch.cdist(data.images.flatten(1), TENSORS[0].flatten(1)).argmin(1)
         assert len(rows.unique()) == 6
         assert torch.equal(TENSORS[1][rows], data.labels)
+
+
+def labelled_rows(path, labels):
+    path.write_text("label,a,b,c,d\n" + "".join(f"{label},0,9,200,3\n" for label in labels), "utf-8")
+    return path
+
+
+def test_a_number_is_one_label_however_it_is_written(tmp_path):
+    data = preimage.read(labelled_rows(tmp_path / "a.csv", ["1", "1E+00", "１", "1.0", "a", "A"]))
+    assert [data.classes[label] for label in data.labels] == ["1", "1", "1", "1", "a", "A"]
+
+
+@pytest.mark.parametrize(
+    ("odd", "cause"),
+    [("NaN", "line 4"), ("#DIV/0!", "line 4"), ("CAT", "'CAT' and 'cat'"), ("cat.", "'cat.'")],
+)
+def test_a_missing_or_misspelt_label_makes_no_class(odd, cause, tmp_path):
+    with pytest.raises(preimage.Error, match=cause):
+        preimage.read(labelled_rows(tmp_path / "a.csv", ["cat", "dog", odd]))

@@ -205,10 +205,11 @@ def _count_classes(target: Target, data: Data, numbers: torch.Tensor) -> int:
 
 def _class_names(text: str) -> list[str]:
     if not os.path.isfile(text):
+        require("," in text, f"found no file {text}: --classes takes a file, or names as in a,b,c")
         return [name.strip() for name in text.split(",")]
     try:
-        return [
-            line.strip() for line in Path(text).read_text("utf-8-sig").splitlines() if line.strip()
-        ]
+        lines = Path(text).read_text("utf-8-sig").splitlines()
     except UnicodeDecodeError:
         raise Error(f"{text} is not UTF-8 text") from None
+    require(names := [line.strip() for line in lines if line.strip()], f"{text} names no class")
+    return names

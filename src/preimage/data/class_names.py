@@ -107,7 +107,7 @@ def _loosely(name: str) -> str:
     """No folder can be named `T-shirt/top`, so case, separators and leading zeros may differ."""
     if name.isdecimal():
         return name.lstrip("0") or "0"
-    return re.sub(r"(?<=\w)[-_/\\:, ]+", " ", name.casefold())
+    return re.sub(r"(?<=\w)[-_/\\:,\s]+", " ", name.casefold())
 
 
 def _some(names: Sequence[str]) -> str:

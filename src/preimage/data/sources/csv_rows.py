@@ -2,11 +2,13 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 
+from preimage.data.class_names import class_name
 from preimage.errors import Error, first_line, require
 
 Row = tuple[int, list[str]]
@@ -17,6 +19,7 @@ LABEL_NAMES = frozenset("label labels class target y digit category character".s
 INDEX_NAMES = frozenset(["", "id", "index", "unnamed: 0"])
 NUMBER = re.compile(r"\s*[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?\s*", re.ASCII)
 HEAD_LINES = 30
+_MISSING = re.compile(r"nan|NaN|-?inf|n/a|#?N/A|NULL|<NA>|#[A-Z/0]+[!?]")
 
 
 @contextmanager
@@ -57,6 +60,8 @@ def label_in(row: Row, columns: Sequence[int], names: Sequence[str], path: Path)
     values = [_whole_number(cells[c].strip()) if c < len(cells) else "" for c in columns]
     if len(values) == 1:
         require(values[0], f"{path}, line {line}: the label is empty")
+        if _MISSING.fullmatch(values[0]):
+            raise Error(f"{path}, line {line}: the label {values[0]} marks a missing value")
         return values[0]
     flags = [{"1": 1, "true": 1, "0": 0, "false": 0}.get(value.lower(), 2) for value in values]
     require(
@@ -67,8 +72,21 @@ def label_in(row: Row, columns: Sequence[int], names: Sequence[str], path: Path)
     return names[flags.index(1)]
 
 
+def check_spellings(labels: Sequence[str], path: Path) -> None:
+    """Refuse `cat` beside `Cat`, which may be one class or two. Single letters do differ by case."""
+    seen: dict[str, str] = {}
+    for label in sorted({class_name(label) for label in set(labels)}):
+        key = " ".join(unicodedata.normalize("NFKC", label).casefold().removesuffix(".").split())
+        if len(key) > 1 and (other := seen.setdefault(key, label)) != label:
+            raise Error(
+                f"{path} has the labels {other!r} and {label!r}: spell them alike if they are one "
+                "class, or rename one"
+            )
+
+
 def _whole_number(label: str) -> str:
     """A spreadsheet writes the label 7 as 7,00, and `np.savetxt` as 7.000000000000000000e+00."""
-    if re.fullmatch(r"[0-9]\.[0-9]+[eE]\+0?[0-9]", label) and float(label).is_integer():
+    if re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+0?[0-9]", label) and float(label).is_integer():
         return str(int(float(label)))
+    label = unicodedata.normalize("NFKC", label) if label.isdecimal() else label
     return re.sub(r"^([0-9]+)[.,]0+$", r"\1", label)

@@ -14,6 +14,7 @@ from preimage.data.sources.csv_rows import (
     LABEL_NAMES,
     NUMBER,
     Row,
+    check_spellings,
     csv_rows,
     filled,
     label_in,
@@ -76,6 +77,7 @@ def listed_files(path: Path, split: str) -> tuple[list[str], list[str]]:
             found.setdefault(image, label) == label,
             f"{path}, line {row[0]}: {image} has several labels; preimage takes one class an image",
         )
+    check_spellings(list(found.values()), path)
     return list(found), list(found.values())
 
 

@@ -18,6 +18,7 @@ from preimage.data.sources.csv_rows import (
     LABEL_NAMES,
     NUMBER,
     Row,
+    check_spellings,
     csv_rows,
     filled,
     label_in,
@@ -67,6 +68,7 @@ def _parse(path: Path, wanted: Container[int] | None) -> tuple[Array, list[str]]
                 check_size((len(images) * _ROWS_AT_ONCE, len(others)), path)
                 images.append(_numbers(waiting, path))
                 waiting = {}
+    check_spellings(labels, path)
     return np.concatenate(images + ([_numbers(waiting, path)] if waiting else [])), labels
 
 
