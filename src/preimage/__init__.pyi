@@ -4,6 +4,8 @@ from . import zoo as zoo
 from .atlas.model import AtlasClassifier as AtlasClassifier
 from .atlas.settings import AtlasSettings as AtlasSettings
 from .auditing.api import audit as audit
+from .auditing.results.comparison import Comparison as Comparison
+from .auditing.results.comparison import compare as compare
 from .auditing.results.report import Report as Report
 from .auditing.results.storage import load_report as load_report
 from .certificate import Certificate as Certificate

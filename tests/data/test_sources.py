@@ -276,7 +276,9 @@ def test_a_sample_of_a_large_shuffled_loader_keeps_its_labels(monkeypatch):
 
 
 def labelled_rows(path, labels):
-    path.write_text("label,a,b,c,d\n" + "".join(f"{label},0,9,200,3\n" for label in labels), "utf-8")
+    path.write_text(
+        "label,a,b,c,d\n" + "".join(f"{label},0,9,200,3\n" for label in labels), "utf-8"
+    )
     return path
 
 

@@ -23,7 +23,9 @@ def same_weights(first, second):
 
 def test_a_copy_becomes_robust_and_the_original_stays(net, training_digits, digits):
     original = copy.deepcopy(net)
-    hardened = preimage.harden(net, training_digits, "linf:0.15", **BRIEF | {"epochs": 5, "steps": 3})
+    hardened = preimage.harden(
+        net, training_digits, "linf:0.15", **BRIEF | {"epochs": 5, "steps": 3}
+    )
     x, y = digits.images[:200], digits.labels[:200]
     before, after = (
         (model(preimage.attacks.pgd(model, x, y, "linf:0.15", steps=15)).argmax(1) == y).sum() / 200
@@ -99,7 +101,17 @@ def test_the_command_audits_before_and_after_and_replaces_only_its_own(cli, tmp_
     (tmp_path / "linear_network.py").write_text(source)
     path = tmp_path / "weights.safetensors"
     command = ["harden", f"{tmp_path}/linear_network.py:build", SAMPLES / "mnist.npz", "-o", path]
-    command += ["--threat", "linf:0.05", "--epochs", 2, "--steps", 2, "--audit-images", 12, "--json"]
+    command += [
+        "--threat",
+        "linf:0.05",
+        "--epochs",
+        2,
+        "--steps",
+        2,
+        "--audit-images",
+        12,
+        "--json",
+    ]
     status, out, err = cli(*command)
     assert status == 0, err
     record = json.loads(out)

@@ -13,7 +13,6 @@ import torch
 import transformers
 from PIL import Image
 
-import preimage
 from preimage.shards.serialisation import pack, unpack
 from preimage.targets.hub import HubModel
 
@@ -70,7 +69,9 @@ def test_pixels_and_scores_are_those_of_the_pipeline(family, photos, tmp_path):
     model, pipeline = HubModel(folder), transformers.pipeline("image-classification", str(folder))
     x = torch.from_numpy(model.preparation(files))
     pixels = torch.cat([pipeline.preprocess(str(file))["pixel_values"] for file in files])
-    assert torch.allclose(x.movedim(1, 3) @ model.mix + model.offset, pixels.movedim(1, 3), atol=1e-4)
+    assert torch.allclose(
+        x.movedim(1, 3) @ model.mix + model.offset, pixels.movedim(1, 3), atol=1e-4
+    )
     assert torch.allclose(model(x), pipeline.model(pixels).logits, atol=1e-4)
     assert torch.equal(unpack(pack(model))(x), model(x))
 
@@ -117,7 +118,9 @@ def configured(**changes):
 
 
 def as_pickle(folder):
-    torch.save(safetensors.torch.load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    torch.save(
+        safetensors.torch.load_file(folder / "model.safetensors"), folder / "pytorch_model.bin"
+    )
     (folder / "model.safetensors").unlink()
 
 
@@ -147,7 +150,10 @@ def test_a_model_that_is_unsafe_or_unfit_gets_one_line(spoil, cause, cli, vit, p
 
 
 def test_hardened_weights_load_into_the_model_of_transformers(cli, vit, photos, tmp_path):
-    path, options = tmp_path / "hard.safetensors", ["--epochs", 1, "--steps", 1, "--audit-images", 0]
+    path, options = (
+        tmp_path / "hard.safetensors",
+        ["--epochs", 1, "--steps", 1, "--audit-images", 0],
+    )
     status, _, err = cli("harden", vit, photos, "--threat", "linf:0.01", "-o", path, *options)
     assert status == 0, err
     network = transformers.AutoModelForImageClassification.from_pretrained(vit)

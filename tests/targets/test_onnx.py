@@ -115,7 +115,9 @@ def test_each_layout_of_input_is_read(example, before, net, few, tmp_path):
     ],
     ids=["plain", "saturated", "rounded"],
 )
-def test_the_audit_is_as_strong_as_on_the_original(around, is_masked, net, few, reference, tmp_path):
+def test_the_audit_is_as_strong_as_on_the_original(
+    around, is_masked, net, few, reference, tmp_path
+):
     path = export(Around(net, **around), tmp_path / "m.onnx", few[0][:1], free_batch=False)
     report = quick_audit(path, *few)
     assert (report.status, report.access, report.masked) == ("complete", "gradients", is_masked)

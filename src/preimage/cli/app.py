@@ -13,6 +13,7 @@ import preimage
 from preimage.cli import (
     audit,
     classify,
+    compare,
     evaluate,
     explain,
     export,
@@ -36,6 +37,7 @@ for command in (
     train.train,
     evaluate.evaluate,
     audit.audit,
+    compare.compare,
     harden.harden,
     reproduce.reproduce,
     export.export,

@@ -2,26 +2,15 @@
 
 import math
 import sys
-import unicodedata
 from collections.abc import Sequence
 
-
-def plain(text: object) -> str:
-    """With control characters spelled out, so that a file name cannot steer the terminal."""
-    return "".join(
-        c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1]
-        for c in str(text)
-    )
+from preimage.reports.tables import as_cell as as_cell
+from preimage.reports.tables import as_text
+from preimage.reports.tables import plain as plain
 
 
 def complain(message: str) -> None:
     print(f"preimage: {plain(message)}", file=sys.stderr)
-
-
-def as_cell(value: object) -> object:
-    """A CSV cell that no spreadsheet takes for a formula."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{plain(value)}" if is_formula else plain(value) if isinstance(value, str) else value
 
 
 def percent(share: float) -> str:
@@ -34,10 +23,7 @@ def rounded_down(radius: float) -> str:
 
 
 def print_table(rows: Sequence[Sequence[object]], *, right: bool = False) -> None:
-    cells = [[plain(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print_row(row, widths, right=right)
+    print(as_text(rows, right=right), end="")
 
 
 def print_row(cells: Sequence[object], widths: Sequence[int], *, right: bool = False) -> None:

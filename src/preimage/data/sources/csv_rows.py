@@ -73,7 +73,7 @@ def label_in(row: Row, columns: Sequence[int], names: Sequence[str], path: Path)
 
 
 def check_spellings(labels: Sequence[str], path: Path) -> None:
-    """Refuse `cat` beside `Cat`, which may be one class or two. Single letters do differ by case."""
+    """Refuse `cat` beside `Cat`, which may be one class or two. Single letters may differ so."""
     seen: dict[str, str] = {}
     for label in sorted({class_name(label) for label in set(labels)}):
         key = " ".join(unicodedata.normalize("NFKC", label).casefold().removesuffix(".").split())

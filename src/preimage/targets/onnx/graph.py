@@ -26,9 +26,7 @@ class Graph:
     more. Raises `Error`, naming the operator, where one has no copy or its copy fails.
     """
 
-    def __init__(
-        self, proto: GraphProto, outputs: Sequence[str], opset: int, form: Form
-    ) -> None:
+    def __init__(self, proto: GraphProto, outputs: Sequence[str], opset: int, form: Form) -> None:
         self.outputs = outputs
         operators = _OPERATORS | ({} if form == "vmap" else layers.FAST_PRODUCTS)
         operators["If"] = partial(_branch, opset=opset, form=form)
