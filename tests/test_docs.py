@@ -69,6 +69,12 @@ def test_the_recipe_agrees_with_classify_on_photos(cli, digits):
     assert recipe("model.onnx", *files) == [p.label for p in preimage.classify("mnist", files)]
 
 
+def test_comparing(cli, full_sets, capsys):
+    run_commands("comparing", cli)
+    exec(blocks("comparing", "python")[0], {})
+    assert "| mnist-linf |" in capsys.readouterr().out
+
+
 def test_auditing_your_own_checkpoint(cli, full_sets):
     Path("mine.py").write_text(blocks("audit", "python")[0])
     torch.save(nn.Sequential(nn.Flatten(), nn.Linear(784, 10)).state_dict(), "weights.pt")

@@ -80,6 +80,7 @@ def read_model(
         Error: The file is damaged, or has another format.
     """
     require(not path.is_dir(), f"{path} is a folder, not a model file")
+    require(path.suffix.lower() != ".onnx", f"{path} is an ONNX file, which only audit takes")
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
