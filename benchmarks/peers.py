@@ -26,5 +26,7 @@ def three_epochs(data: preimage.Data) -> None:
             optimizer.step()
 
 
-def autoattack(model: nn.Module, x: torch.Tensor, y: torch.Tensor, radius: float) -> torch.Tensor:
-    return AutoAttack(model, eps=radius, norm="Linf", seed=0).run_standard_evaluation(x, y)[0]
+def autoattack(model: nn.Module, x: torch.Tensor, y: torch.Tensor, threat: str) -> torch.Tensor:
+    within = preimage.Threat.parse(threat)
+    attack = AutoAttack(model, eps=within.radius, norm=within.library_name, seed=0)
+    return attack.run_standard_evaluation(x, y)[0]

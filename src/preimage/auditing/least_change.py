@@ -91,11 +91,12 @@ def _race(search: Search, index: Tensor) -> None:
         return
     if search.diagnosis.has_gradient:
         targets, start = search.rivals[index], None
-        for count, steps in _ROUNDS:
+        views = search.view, search.diagnosis.softened, search.diagnosis.exact[0]
+        for (count, steps), view in zip(_ROUNDS, views, strict=True):
             targets = targets[:, :count]
             rows, columns = index.repeat_interleave(targets.shape[1]), {"targets": targets}
             columns |= {} if start is None else {"start": start[:, :count]}
-            attack = partial(attacks.least_distance, search.view, steps=steps)
+            attack = partial(attacks.least_distance, view, steps=steps)
             found = search.propose(attack, rows, **{k: v.flatten(0, 1) for k, v in columns.items()})
             sizes = search.threat.size(found - search.x[rows])
             order = sizes.where(sizes > 0, math.inf).view_as(targets).argsort(dim=1, stable=True)

@@ -45,6 +45,16 @@ class Diagnosis:
     """The model's own gradient is missing, zero or not finite on most images."""
     queries: int = 0
 
+    @property
+    def softened(self) -> View:
+        """The view whose gradient also sees beyond flat stretches, if there is one."""
+        return next((view for view in self.views if view.name == "softened"), self.views[0])
+
+    @property
+    def exact(self) -> list[View]:
+        """The others, which are better near an optimum."""
+        return [view for view in self.views if view.name != "softened"] or self.views
+
 
 def diagnose(
     target: Target,
@@ -79,6 +89,8 @@ def diagnose(
     repaired = _repaired_views(base, call, repairer, bool(given), has_no_gradient)
     ranked = _race([*([] if has_no_gradient else [base]), *repaired], x, y, threat)
     progress = {view.name: reached for view, reached in ranked}
+    # The softened view is slower and less exact, so it must lead clearly.
+    ranked.sort(key=lambda entry: _CLEAR_GAIN * (entry[0].name == "softened") - entry[1])
     views = [view for view, _ in ranked] or [base.calibrated(x)]
     best = max((p for name, p in progress.items() if name != "softened"), default=0)
     is_sound = progress.get("scaled", -torch.inf) >= best - _CLEAR_GAIN
@@ -189,7 +201,7 @@ def _saturation(model: Model, x: Tensor, y: Tensor) -> list[Finding]:
 
 
 def _race(views: list[View], x: Tensor, y: Tensor, threat: Threat) -> list[tuple[View, float]]:
-    """The views that run, ranked by how far a short attack on each gets in labels and scores."""
+    """The views that run, each with how far a short attack on each gets in labels and scores."""
     start, entries = threat.random_point(x), []
     for view in views:
         try:
@@ -204,4 +216,4 @@ def _race(views: list[View], x: Tensor, y: Tensor, threat: Threat) -> list[tuple
         lead = margin(scores_of(judge or entries[0][0], found), y).nan_to_num(0)
         return float((torch.tanh(lead / 8) + (lead > 0)).mean())
 
-    return sorted(((view, progress(found)) for view, found in entries), key=lambda e: -e[1])
+    return [(view, progress(found)) for view, found in entries]

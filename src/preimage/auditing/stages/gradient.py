@@ -14,8 +14,10 @@ from preimage.auditing.stages.search import Search
 from preimage.auditing.stages.stage import Stage
 from preimage.targets.calls import Model
 from preimage.targets.target import Access
+from preimage.threats import Threat
 
 _RANDOM_CONFIDENCE = 4.0
+_SMOOTH_SHARE = 0.4
 
 
 def has_gradient(search: Search) -> bool:
@@ -40,9 +42,30 @@ def adaptive_attack(search: Search, view: Model, steps: int, step: float = 1.0) 
         view,
         steps=steps,
         step_size=step * search.threat.radius,
+        momentum=0.6 if search.is_random else 0.3,
         loss=confident_margin if has_detector else margin,
         confidence=None if search.is_random else confidence,
     )
+
+
+def smoothed_attack(search: Search, steps: int, noise: float = 0) -> Attack:
+    """Long steps on a smoothed surface, which pass the local optima, and then the exact one.
+
+    The surface is the softened view's, at points that are moved by `noise` radii.
+    """
+    first, smooth = round(_SMOOTH_SHARE * steps), search.diagnosis.softened
+
+    def noisy(x: Tensor) -> Tensor:
+        point = x.detach()
+        return smooth(x + noise * (search.threat.random_point(point) - point))
+
+    def attack(x: Tensor, y: Tensor, threat: Threat, **given: Tensor) -> Tensor:
+        coarse = adaptive_attack(search, noisy if noise else smooth, first, 1.5)
+        start = coarse(x, y, threat, decay=False, confidence=None, **given)
+        fine = adaptive_attack(search, search.diagnosis.exact[0], steps - first)
+        return fine(x, y, threat, **given | {"start": start})
+
+    return attack
 
 
 def attack_pairs(
@@ -67,22 +90,27 @@ def rivals(
     steps: int,
     share: float,
     *,
-    step: float = 1,
     starts: int = 0,
-    view: int = 0,
+    noise: float = 0,
+    is_second_view: bool = False,
     level: int = 0,
 ) -> Stage:
     """`steps` for each of an image's `count` nearest rivals: from that many fresh `starts`, or else
-    from where they stand. `view` counts from the best.
+    from where they stand.
     """
 
     def run(search: Search, index: Tensor) -> Tensor:
         rows = search.nearest_pairs(index, count).repeat(1, max(starts, 1))
-        attack = adaptive_attack(search, search.diagnosis.views[view], steps, step)
+        if is_second_view:
+            attack = adaptive_attack(search, search.diagnosis.exact[1], steps)
+        elif starts:
+            attack = smoothed_attack(search, steps, noise)
+        else:
+            attack = adaptive_attack(search, search.diagnosis.exact[0], steps, 0.5)
         return attack_pairs(search, index, rows, attack, goes_on=not starts)
 
     def applies(search: Search) -> bool:
-        return has_gradient(search) and view < len(search.diagnosis.views)
+        return has_gradient(search) and (not is_second_view or len(search.diagnosis.exact) > 1)
 
     def passes(search: Search) -> float:
         return min(count, search.rival_count) * max(starts, 1) * (2 * steps + 2)
@@ -103,9 +131,9 @@ PLAIN = Stage(
 )
 MARGIN = Stage(
     "PGD on the margin",
-    _whole(lambda search: adaptive_attack(search, search.view, 20 if search.is_random else 10)),
+    _whole(lambda search: smoothed_attack(search, 20 if search.is_random else 12)),
     has_gradient,
-    22,
+    26,
     tests_proofs=True,
 )
 # The expected margin can be won by a few large draws; the expected loss cannot.

@@ -20,8 +20,8 @@ _DIFFERENCE_STEPS = 8
 _STARTS = 3
 # With this many labels for each pixel value, a sampled normal is within about 25° of the true one.
 _LABELS_A_VALUE = 8
-# Square goes on only where it comes about as far as gradients do.
-_SQUARE_KEEPS_UP = 0.6
+# On a sound model, Square trails by more than this over the ¾ power of its queries.
+_SQUARE_GAP = 16
 
 
 def has_scores(search: Search) -> bool:
@@ -38,10 +38,11 @@ def square(name: str, done: int, queries: int, share: float, level: int = 1) -> 
         start = {"start": search.square.points[index]} if done else {}
         found = search.propose(attack, index, **start)
         search.square.offer(found, search.scores(found), index)
+        search.square_queries[index] = done + queries
         return found
 
     def applies(search: Search) -> bool:
-        return has_scores(search) and (not done or _square_keeps_up(search))
+        return has_scores(search) and (not done or _square_keeps_up(search, done))
 
     def nearness(search: Search) -> Tensor:
         return search.best.leads + (search.square.leads.clamp(min=-1e9) if done else 0)
@@ -49,10 +50,12 @@ def square(name: str, done: int, queries: int, share: float, level: int = 1) -> 
     return Stage(name, run, applies, queries, share, level, nearness=nearness)
 
 
-def _square_keeps_up(search: Search) -> bool:
-    tried, clean = search.square.leads.isfinite(), search.clean_leads.amax(1)
+def _square_keeps_up(search: Search, done: int) -> bool:
+    """Whether Square has broken an image, or has come nearly as far as the best attack."""
+    tried, clean = search.square_queries >= done, search.clean_leads.amax(1)
     gains = (search.square.leads - clean) / (search.best.leads - clean).clamp(min=1e-6)
-    return bool(gains[tried].median() > _SQUARE_KEEPS_UP or (search.square.leads > 0).any())
+    is_close = gains[tried].median() > 1 - _SQUARE_GAP * done**-0.75
+    return bool(is_close or (search.square.leads > 0).any() or search.effort.level > 1)
 
 
 def _transfer(search: Search, index: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ class Search:
         """Each image's nearest miss, by the scores of the best view."""
         self.square = Best(self.x, self.y)
         """Where the Square attack stands."""
+        self.square_queries = torch.zeros_like(self.y)
         self.done: dict[str, Tensor] = defaultdict(lambda: torch.zeros_like(self.proved))
         """For each stage, the images that have had it."""
         self.queried = torch.zeros_like(self.proved)
