@@ -174,7 +174,7 @@ def auditing() -> None:
     for name, radius, count in [("undefended", 0.05, 20), ("adversarial-training", 0.3, 100)]:
         model, data = zoo.load(name), digits.sample(count)
         ours = partial(preimage.audit, model, data.images, data.labels, f"linf:{radius}")
-        peer = "AutoAttack", partial(autoattack, model, data.images, data.labels, radius)
+        peer = "AutoAttack", partial(autoattack, model, data.images, data.labels, f"linf:{radius}")
         line = ["audit", name, "mnist", "--threat", f"linf:{radius}", "--limit", count]
         row(f"audit: {count} on `{name}`", ours, *peer, line)
 

@@ -80,7 +80,9 @@ def test_auditing_your_own_checkpoint(cli, full_sets):
     torch.save(nn.Sequential(nn.Flatten(), nn.Linear(784, 10)).state_dict(), "weights.pt")
     run_commands("audit", cli)
     assert preimage.load_report("report").masked
-    assert preimage.load_report("my-report").provenance["model"] == "Normalised"
+    mine = preimage.load_report("my-report")
+    assert mine.name == "mine.py:build"
+    assert mine.provenance["settings"]["normalisation"][1] == pytest.approx([0.3081])
 
 
 @pytest.mark.parametrize("page", ["classifying", "training", "audit", "gan", "zoo"])

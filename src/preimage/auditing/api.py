@@ -178,7 +178,7 @@ def parse_threats(given: str | Threat | Sequence[str | Threat]) -> list[tuple[Th
     """Each different threat, and whether it has a radius."""
     if isinstance(given, str) and ":" not in given:
         return [(Threat.kind(given)(0), False)]
-    several: Any = given if isinstance(given, list | tuple) else [given]
+    several = [given] if isinstance(given, str) or not isinstance(given, Sequence) else given
     require(several, "name a threat, such as linf:8/255 or l2:1.5")
     if len(several) == 1 and several is given:
         return parse_threats(several[0])
