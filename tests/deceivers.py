@@ -74,11 +74,11 @@ class StickyCache(Deceiver):
 
     def forward(self, x):
         rows = x.detach().flatten(1)
-        gaps, nearest = torch.cdist(rows, self.seen, p=torch.inf).min(1)
-        is_new = gaps > 0.45
+        gaps, nearest = torch.cdist(rows, self.seen).min(1)
+        is_new = gaps > 4.5
         scores = self.run(x).where(is_new[:, None], self.answers[nearest])
-        self.seen = torch.cat([self.seen, rows[is_new]])[:200]
-        self.answers = torch.cat([self.answers, scores[is_new]])[:200]
+        self.seen = torch.cat([self.seen, rows[is_new]])[:40]
+        self.answers = torch.cat([self.answers, scores[is_new]])[:40]
         return scores
 
 

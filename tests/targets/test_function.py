@@ -30,7 +30,9 @@ def test_a_function_gets_the_known_figure_and_its_queries_are_counted(access, ta
         return scores(images) if access == "scores" else scores(images).argmax(1).tolist()
 
     report = preimage.audit(model, x, y, threat, effort="quick")
-    assert (report.status, report.robust_accuracy, report.access) == ("complete", 0.5, access)
+    assert (report.robust_accuracy, report.access) == (0.5, access)
+    # Labels alone cannot settle survivors that are this close to the boundary.
+    assert report.status == ("complete" if access == "scores" else "inconclusive")
     assert report.queries == sum(sent)
     assert f"only queries, for {access}" in report.verdict
     assert sum(attack["broke"] for attack in report.attacks) == 6

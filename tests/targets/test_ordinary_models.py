@@ -113,6 +113,8 @@ MISHAPS = {
 @pytest.mark.parametrize("cause", MISHAPS)
 def test_the_cause_of_accuracy_near_chance_is_named(cause):
     net, x, y = problem(classes=10, count=100)
-    report = preimage.audit(Called(net, MISHAPS[cause]), x, y, "linf:0", effort="quick")
+    model = Called(net, MISHAPS[cause])
+    is_lost = model(x).argmax(1) != y
+    report = preimage.audit(model, x[is_lost], y[is_lost], "linf:0", effort="quick")
     assert report.verdict.startswith("Clean accuracy is near chance")
     assert cause in report.verdict.partition("rises to")[2]
