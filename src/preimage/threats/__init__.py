@@ -9,4 +9,6 @@ from preimage.threats.linf import Linf as Linf
 from preimage.threats.patch import Patch as Patch
 from preimage.threats.rotate import Rotate as Rotate
 from preimage.threats.rotate_shift import RotateShift as RotateShift
+from preimage.threats.selective import Selective as Selective
 from preimage.threats.shift import Shift as Shift
+from preimage.threats.spatial import Spatial as Spatial

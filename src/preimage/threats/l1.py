@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from preimage.threats.base import Threat, per_image
+from preimage.threats.base import per_image
+from preimage.threats.selective import Selective
 
 _BISECTIONS = 20
 
@@ -16,7 +17,7 @@ def knapsack(worth: Tensor, room: Tensor, budget: Tensor | float) -> Tensor:
     return torch.empty_like(taken).scatter_(1, order, taken)
 
 
-class L1(Threat):
+class L1(Selective):
     norm, label, order = "l1", "L1", 1
 
     def unbounded(self, pixels: int) -> "L1":
@@ -33,6 +34,9 @@ class L1(Threat):
         return amounts.view(gradient.shape) * gradient.sign() / budget
 
     def project(self, candidate: Tensor, x: Tensor) -> Tensor:
+        return self.within(candidate, x, x.new_full((len(x),), self.radius))
+
+    def within(self, candidate: Tensor, x: Tensor, radii: Tensor) -> Tensor:
         """The nearest point (Croce and Hein, 2021): every value's change shrinks by one amount."""
         change, clipped = candidate - x, candidate.clamp(0, 1)
         wanted, room = change.flatten(1).abs(), (clipped - x).flatten(1).abs()
@@ -40,10 +44,10 @@ class L1(Threat):
         low, none = torch.zeros_like(high), x.new_zeros(())
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
-            fits = (wanted - middle).clamp_(none, room).sum(1, keepdim=True) <= self.radius
+            fits = (wanted - middle).clamp_(none, room).sum(1, keepdim=True) <= radii[:, None]
             low, high = low.where(fits, middle), middle.where(fits, high)
         shrunk = x + (wanted - high).clamp_(none, room).view(x.shape) * change.sign()
-        return clipped.where(per_image(room.sum(1) <= self.radius, x), shrunk.clamp(0, 1))
+        return clipped.where(per_image(room.sum(1) <= radii, x), shrunk.clamp(0, 1))
 
     def project_exactly(self, candidate: Tensor, x: Tensor) -> Tensor:
         # Room for the rounding of the sum, and of each value.

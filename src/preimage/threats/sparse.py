@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from preimage.errors import require
-from preimage.threats.base import Threat
+from preimage.threats.selective import Selective
 
 
-class Sparse(Threat):
+class Sparse(Selective):
     order, is_sparse = 0, True
 
     def __post_init__(self) -> None:
@@ -44,6 +44,13 @@ class Sparse(Threat):
         # How much nearer to the candidate each pixel comes by changing, in squared distance.
         gains = (clipped - x) * (2 * candidate - clipped - x)
         return clipped.where(self.support(gains.sum(1, True)), x)
+
+    def within(self, candidate: Tensor, x: Tensor, radii: Tensor) -> Tensor:
+        points = torch.empty_like(x)
+        for radius in radii.unique().tolist():
+            rows = radii == radius
+            points[rows] = type(self)(math.floor(radius)).project(candidate[rows], x[rows])
+        return points
 
     def random_point(self, x: Tensor) -> Tensor:
         return torch.rand_like(x).where(self.random_support(x), x)

@@ -37,15 +37,21 @@ class Spatial(Threat):
     def unit(self) -> tuple[float, float, float]:
         """How far each part of a pose may go, either way, for a radius of 1."""
 
-    def poses(self, shares: Tensor) -> Tensor:
-        """The poses at `shares [N, 3]` of the limits, which run from −1 to 1."""
-        return shares.cpu().double() * self.radius * torch.tensor(self.unit, dtype=torch.float64)
+    def moved(self, x: Tensor, shares: Tensor) -> Tensor:
+        """The images in the poses at `shares [N, 3]` of the limits, which are cut to [−1, 1]."""
+        limits = x.new_tensor([self.radius * part for part in self.unit])
+        return warp(x, shares.to(x).clamp(-1, 1) * limits)
+
+    def distance(self, shares: Tensor) -> Tensor:
+        """`[N]`: the least radius that holds each of those poses."""
+        is_free = torch.tensor(self.unit) > 0
+        return self.radius * shares.cpu().double()[:, is_free].abs().amax(1).clamp(max=1)
 
     def random_point(self, x: Tensor) -> Tensor:
-        return warp(x, self.poses(2 * torch.rand(len(x), 3) - 1))
+        return self.moved(x, 2 * torch.rand(len(x), 3) - 1)
 
     def random_edge(self, x: Tensor) -> Tensor:
-        return warp(x, self.poses(torch.randn(len(x), 3).sign()))
+        return self.moved(x, torch.randn(len(x), 3).sign())
 
     def size(self, change: Tensor) -> Tensor:
         raise self._refusal()
