@@ -23,5 +23,7 @@ from preimage.attacks.libraries import hop_skip_jump as hop_skip_jump
 from preimage.attacks.random_search import random_sampling as random_sampling
 from preimage.attacks.random_search import square as square
 from preimage.attacks.referee import Referee as Referee
+from preimage.attacks.sparse.patch import patch_sweep as patch_sweep
+from preimage.attacks.spatial import spatial as spatial
 from preimage.attacks.transfer import substitute as substitute
 from preimage.attacks.transfer import train_substitute as train_substitute

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from preimage.attacks.best import Best
 from preimage.attacks.losses import Loss, cross_entropy, margin
+from preimage.attacks.sparse.steps import pull
 from preimage.targets.calls import Model, checked, pull_back, scores_of, traced, with_gradients
-from preimage.threats import Threat
+from preimage.threats import Selective, Threat
 from preimage.threats.l2 import unit
 
 
@@ -65,12 +66,16 @@ def pgd(
     The step is 2.5 radii over `steps`; with `decay`, it falls from one radius to almost nothing.
     An image stops once a rival leads by `confidence`, and otherwise yields its best point. With a
     `confidence` of None, every image takes all the steps and yields its last point.
+
+    In L1, L0 and patches, the steps are summed before they are projected, in place of `momentum`.
     """
     x, y, threat = checked(x, y, threat)
     point = threat.random_point(x) if start is None else threat.project(start.detach().to(x), x)
     size = step_size or threat.radius * (1 if decay else 2.5 / max(steps, 1))
     best, velocity = Best(point, y, targets), torch.zeros_like(x)
     left = torch.arange(len(x), device=x.device)
+    if isinstance(threat, Selective):
+        velocity = point - x
 
     def objective(scores: Tensor) -> Tensor:
         return loss(scores, y[left].clone(), None if targets is None else targets[left].clone())
@@ -86,9 +91,13 @@ def pgd(
             )
             if not len(left):
                 return best.points
+        length = size * ((1 - index / steps) ** 1.5 + 0.01 if decay else 1)
+        if isinstance(threat, Selective):
+            velocity += length / (threat.radius or 1) * pull(gradient, x)
+            point = threat.project(x + velocity, x)
+            continue
         if momentum:
             gradient = velocity.mul_(momentum).add_(unit(gradient))
-        length = size * ((1 - index / steps) ** 1.5 + 0.01 if decay else 1)
         point = threat.project(torch.add(point, threat.steepest(gradient, point), alpha=length), x)
     if confidence is None or not len(x):
         return point

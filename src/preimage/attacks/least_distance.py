@@ -6,8 +6,9 @@ from torch import Tensor
 from preimage.attacks.best import leads_of
 from preimage.attacks.gradient import climb
 from preimage.attacks.losses import margin
+from preimage.attacks.sparse.least_distance import least_selection
 from preimage.targets.calls import Model, checked, scores_of
-from preimage.threats import Threat, per_image
+from preimage.threats import Selective, Threat, per_image
 
 
 def least_distance(
@@ -27,6 +28,8 @@ def least_distance(
     direction by a share that falls.
     """
     x, y, threat = checked(x, y, threat)
+    if isinstance(threat, Selective):
+        return least_selection(model, x, y, threat, steps, targets, start)
     point, velocity = (x if start is None else start).clone(), torch.zeros_like(x)
     best, least = x.clone(), x.new_full((len(x),), torch.inf)
 

@@ -30,6 +30,12 @@ def _own_random_state() -> Iterator[int]:
         yield seed
 
 
+def _checked(x: Tensor, y: Tensor, threat: str | Threat) -> tuple[Tensor, Tensor, Threat]:
+    x, y, threat = checked(x, y, threat)
+    require(threat.library_name, f"this attack is for l2 and linf, not {threat.norm}")
+    return x, y, threat
+
+
 def apgd(
     model: Model,
     x: Tensor,
@@ -43,7 +49,7 @@ def apgd(
     """One run of Auto-PGD (Croce and Hein, 2020), on any of our losses."""
     from pyautoattack.autopgd_base import APGDAttack
 
-    x, y, threat = checked(x, y, threat)
+    x, y, threat = _checked(x, y, threat)
     if not len(x):
         return x
     with _own_random_state():
@@ -70,7 +76,7 @@ def fab(
     """The targeted Fast Adaptive Boundary attack (Croce and Hein, 2020), at the best `rivals`."""
     from pyautoattack.fab_pt import FABAttack_PT
 
-    x, y, threat = checked(x, y, threat)
+    x, y, threat = _checked(x, y, threat)
     if not len(x):
         return x
     rivals = min(rivals, scores_of(model, x[:1]).shape[1] - 1)
@@ -91,8 +97,7 @@ def autoattack(model: Model, x: Tensor, y: Tensor, threat: str | Threat) -> Tens
     """Standard AutoAttack (Croce and Hein, 2020), less the parts that cannot run on this input."""
     from pyautoattack import AutoAttack
 
-    x, y, threat = checked(x, y, threat)
-    require(threat.library_name, f"AutoAttack has no attack for {threat.label}")
+    x, y, threat = _checked(x, y, threat)
     if not len(x):
         return x
     classes, (height, width) = scores_of(model, x[:1]).shape[1], x.shape[2:]
@@ -161,7 +166,7 @@ def carlini_wagner(
     confidence: float = 0.0,
 ) -> Tensor:
     """Carlini and Wagner's L2 attack (2017)."""
-    x, y, threat = checked(x, y, threat)
+    x, y, threat = _checked(x, y, threat)
     require(isinstance(threat, L2), "the Carlini–Wagner attack is for L2 threats")
     settings = {"steps": steps, "binary_search_steps": searches, "confidence": confidence}
     settings |= {"initial_const": 0.1, "stepsize": 0.05}
@@ -176,7 +181,7 @@ def deepfool(
     model: Model, x: Tensor, y: Tensor, threat: str | Threat, *, steps: int = 50
 ) -> Tensor:
     """DeepFool (Moosavi-Dezfooli et al., 2016)."""
-    x, y, threat = checked(x, y, threat)
+    x, y, threat = _checked(x, y, threat)
     return _foolbox(f"{threat.library_name}DeepFoolAttack", {"steps": steps}, model, x, y, threat)
 
 
@@ -195,7 +200,7 @@ def hop_skip_jump(
     Each image starts from the nearest one in `pool` (by default x, and some noise) that the model
     gives another class, and makes up to `queries` at each step. One with no such start stays clean.
     """
-    x, y, threat = checked(x, y, threat)
+    x, y, threat = _checked(x, y, threat)
     if not len(x):
         return x
     pool = torch.cat([x if pool is None else pool.to(x), torch.rand_like(x[:1].repeat(8, 1, 1, 1))])

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from preimage.attacks.best import Best, leads_of
+from preimage.attacks.sparse.steps import mutated, square_masks
 from preimage.targets.calls import Model, checked, scores_of
-from preimage.threats import Threat, per_image
+from preimage.threats import Selective, Threat, per_image
 
 # Several proposals for an image are tried at once, until a batch has about this many values.
 _BATCH_VALUES = 100_000
@@ -43,13 +44,14 @@ def square(
 
     Each query changes one square window, and is kept if it raises the margin. The windows shrink
     as the queries add up. To go on from an earlier result, give it as `start`, with the queries
-    that it has `done`.
+    that it has `done`. In L1, L0 and patches, it makes the proposals of Sparse-RS instead.
     """
     x, y, threat = checked(x, y, threat)
     best = Best(x, y)
     if len(x):
         stripes = torch.randn_like(x[:, :, :1]).sign().expand_as(x)
         point = threat.project(x + threat.radius * threat.steepest(stripes), x)
+        point = threat.random_edge(x) if isinstance(threat, Selective) else point
         point = point if start is None else threat.project(start, x)
         best.offer(point, scores_of(model, point))
     end, done = done + queries, done + 1
@@ -69,17 +71,12 @@ def square(
 
 def _changed(point: Tensor, x: Tensor, threat: Threat, progress: float) -> Tensor:
     """`point`, pushed up or down in each channel of one random window."""
+    if isinstance(threat, Selective):
+        return mutated(threat, point, x, progress)
     count, channels, height, width = x.shape
     share = 0.5 / (1 + 300 * progress)
     side = math.sqrt(share * height * width) * (0.6 + 0.8 * x.new_empty(count, 1).uniform_())
-    side = side.round_().clamp_(min=1)
-
-    def window(length: int) -> Tensor:
-        first = (torch.rand_like(side) * (length - side + 1).clamp_(min=1)).floor_()
-        places = torch.arange(length, device=x.device)
-        return (places >= first) & (places < first + side)
-
-    mask = (window(height)[:, :, None] & window(width)[:, None])[:, None]
+    mask = square_masks(side.round_().clamp_(min=1), height, width)
     signs = x.new_empty(count, channels, 1, 1).normal_().sign_()
     if not threat.is_box:
         length = threat.radius * (0.1 + 0.9 * x.new_empty(count).uniform_()) * share**0.25

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from preimage.targets.calls import Model, checked, rejections, scores_of
 from preimage.targets.criterion import is_right
-from preimage.threats import Threat, per_image
+from preimage.threats import Spatial, Threat, per_image
 
 
 class Referee:
@@ -84,21 +84,38 @@ class Referee:
     def observe(self, attack: str, points: Tensor, index: Tensor) -> None:
         """Like `judge`, for points at any distance. Those outside the threat break nothing."""
         x, points = self.x[index], points.to(self.x).nan_to_num(0).clamp(0, 1)
+        if self.threat.is_sparse:
+            # Attacks run in float32, whose rounding would count as a change to every pixel.
+            points = x.where(points == x.float(), points)
         inside = self.threat.project_exactly(points, x)
         is_inside = (self._distance(points, x) <= self.threat.radius).to(x.device)
         self._take(attack, inside.where(per_image(is_inside, x), points), index, is_inside)
 
+    def judge_poses(self, attack: str, shares: Tensor, index: Tensor) -> Tensor:
+        """`judge` for a rotation or a shift, given as `shares [N, 3]` of the threat's limits."""
+        assert isinstance(self.threat, Spatial)
+        points, distance = self.threat.moved(self.x[index], shares), self.threat.distance(shares)
+        return self._take(attack, points, index, torch.ones_like(index, dtype=torch.bool), distance)
+
     def _distance(self, points: Tensor, x: Tensor) -> Tensor:
         return self.threat.size(points.cpu().double() - x.cpu().double())
 
-    def _take(self, attack: str, points: Tensor, index: Tensor, is_inside: Tensor) -> Tensor:
+    def _take(
+        self,
+        attack: str,
+        points: Tensor,
+        index: Tensor,
+        is_inside: Tensor,
+        distance: Tensor | None = None,
+    ) -> Tensor:
         accuracy = self.measure(points, self.y[index])
         is_worse = is_inside & (accuracy < self.accuracy[index])
         self.accuracy[index[is_worse]] = accuracy[is_worse]
         self.adversarials[index[is_worse]] = points[is_worse]
         for position in index[is_worse].tolist():
             self.attacks[position] = attack
-        distance = self._distance(points, self.x[index]).where(accuracy.cpu() < 0.5, math.inf)
+        distance = self._distance(points, self.x[index]) if distance is None else distance
+        distance = distance.where(accuracy.cpu() < 0.5, math.inf)
         is_closer = distance < self.distances[index.cpu()]
         self.distances[index.cpu()[is_closer]] = distance[is_closer]
         self.closest[index[is_closer]] = points[is_closer]

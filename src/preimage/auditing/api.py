@@ -177,7 +177,9 @@ def audit(
 def parse_threats(given: str | Threat | Sequence[str | Threat]) -> list[tuple[Threat, bool]]:
     """Each different threat, and whether it has a radius."""
     if isinstance(given, str) and ":" not in given:
-        return [(Threat.kind(given)(0), False)]
+        kind = Threat.kind(given)
+        require(not kind.is_spatial, f"{kind.norm} needs a radius, as in rotate:30 or shift:3")
+        return [(kind(0), False)]
     several = [given] if isinstance(given, str) or not isinstance(given, Sequence) else given
     require(several, "name a threat, such as linf:8/255 or l2:1.5")
     if len(several) == 1 and several is given:

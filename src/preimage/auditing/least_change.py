@@ -17,11 +17,12 @@ from preimage import attacks
 from preimage.attacks.approximations import finite_differences
 from preimage.attacks.boundary import bisect
 from preimage.auditing.job import Job
-from preimage.auditing.stages.queries import BOUNDARY, find_boundary
+from preimage.auditing.stages.queries import BOUNDARY, find_boundary, has_scores
 from preimage.auditing.stages.search import Search
+from preimage.auditing.stages.sparse import shrink_by_search
 from preimage.targets.calls import Model
 from preimage.targets.target import Access, OutOfQueries
-from preimage.threats import Threat
+from preimage.threats import Selective, Threat
 
 Findings = tuple[dict[str, Any], dict[str, Tensor]]
 
@@ -47,7 +48,8 @@ def typical_threat(job: Job) -> Threat:
         guesses = referee.distances.where(referee.distances < 2 * guesses, guesses)
     guesses = guesses[(guesses > 0) & guesses.isfinite()]
     whole = job.threat.unbounded(job.pool[0].numel())
-    return whole.scaled(float(guesses.median()) / whole.radius if len(guesses) else 0.05)
+    radius = float(guesses.median()) if len(guesses) else 0.05 * whole.radius
+    return whole.scaled(max(radius, 1.5 * whole.is_sparse) / whole.radius)
 
 
 def least_changes(search: Search, audit: Callable[[Search], Findings]) -> Findings:
@@ -108,6 +110,8 @@ def _race(search: Search, index: Tensor) -> None:
     if search.access == Access.LABELS and len(left):
         BOUNDARY.run(search, left)
     _refine(search, left, 100)
+    if isinstance(search.threat, Selective) and has_scores(search):
+        shrink_by_search(search, index)
 
 
 def _refine(search: Search, index: Tensor, steps: int) -> None:

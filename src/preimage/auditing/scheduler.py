@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from preimage.auditing.stages import STAGES
+from preimage.auditing.stages import stages_for
 from preimage.auditing.stages.search import Search
 from preimage.auditing.stages.stage import Stage
 from preimage.targets.target import Access, OutOfQueries
@@ -30,13 +30,13 @@ class Scheduler:
     """How many of those broke."""
     is_capped: bool = False
 
-    def run(self, stages: list[Stage] = STAGES) -> None:
+    def run(self, stages: list[Stage] | None = None) -> None:
         """Each of `stages` that applies, on the images that have not had it."""
         search = self.search
         order = torch.randperm(len(search.x)).to(search.x.device)
         was_capped, self.is_capped = self.is_capped, True
         with suppress(OutOfQueries):
-            for stage in stages:
+            for stage in stages or stages_for(search.threat):
                 is_needed = len(self._waiting(stage)) and stage.level <= search.effort.level
                 if is_needed and stage.applies(search):
                     self._run_stage(stage, order)
@@ -76,9 +76,10 @@ class Scheduler:
         tally = self.tally.setdefault(stage.name, [0, 0, 0])
         try:
             found = stage.run(search, index)
-            referee.judge(stage.name, found, index)
+            if found is not None:
+                referee.judge(stage.name, found, index)
             search.done[stage.name][index] = True
-            if (is_left := torch.isin(index, referee.survivors)).any():
+            if found is not None and (is_left := torch.isin(index, referee.survivors)).any():
                 search.best.offer(found[is_left], search.scores(found[is_left]), index[is_left])
         finally:
             broke = int(((before >= 0.5) & (referee.accuracy[index] < 0.5)).sum())

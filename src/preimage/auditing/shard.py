@@ -11,7 +11,6 @@ from torch import Tensor
 
 from preimage import attacks
 from preimage.attacks.batches import Attack
-from preimage.attacks.boundary import bisect
 from preimage.auditing.checks import self_test
 from preimage.auditing.checks.label_control import run_label_control
 from preimage.auditing.checks.sanity import answers, count_unstable
@@ -21,13 +20,16 @@ from preimage.auditing.least_change import Findings, least_changes
 from preimage.auditing.results.identity import boundary_probes
 from preimage.auditing.results.png_export import eight_bit
 from preimage.auditing.scheduler import Scheduler
-from preimage.auditing.stages.gradient import PLAIN, adaptive_attack
+from preimage.auditing.stages import stages_for
+from preimage.auditing.stages.gradient import adaptive_attack
+from preimage.auditing.stages.queries import nearer
 from preimage.auditing.stages.search import Search
+from preimage.auditing.stages.spatial import try_random_poses
 from preimage.errors import BrokenCertificate
 from preimage.shards.result_store import Result
 from preimage.targets.model_state import all_seeded
 from preimage.targets.target import Access, OutOfQueries
-from preimage.threats import Threat, per_image
+from preimage.threats import Selective, Threat, per_image
 
 CURVE_SHARES = tuple(step / 8 for step in range(9))
 # What it takes to judge and record an image, which a cap on queries must leave room for.
@@ -99,7 +101,7 @@ def _attack(search: Search, has_signs: bool) -> Findings:
     with suppress(OutOfQueries):
         if search.is_random or search.job.surrogates:
             _ = search.diagnosis
-        scheduler.run([PLAIN])
+        scheduler.run(stages_for(search.threat)[:1])
         columns["plain"] = referee.outcomes()
         if has_signs:
             values["checks"] = [asdict(check) for check in run_signs(search)]
@@ -124,7 +126,7 @@ def _export(search: Search) -> dict[str, Tensor]:
     retry: Attack | None = adaptive_attack(search, view, 8, 0.25)
     if not search.job.has_radius:
         retry = _lengthened
-    elif search.is_diagnosed and not search.diagnosis.has_gradient:
+    elif search.threat.is_spatial or (search.is_diagnosed and not search.diagnosis.has_gradient):
         retry = None
     with suppress(OutOfQueries):
         levels, has_png = eight_bit(search.referee, retry)
@@ -156,6 +158,8 @@ def _control(scheduler: Scheduler) -> dict[str, Any]:
     if not len(claimed):
         return {}
     sample = claimed[torch.randperm(len(claimed))[: search.effort.controls]]
+    if search.threat.is_spatial:
+        return {"label_control": [len(sample), try_random_poses(search, sample)]}
     by_labels, by_hints = run_label_control(search, sample)
     planted = self_test.plant(search, sample)
     count, missed = (len(planted.x), self_test.count_missed(planted, False)) if planted else (0, 0)
@@ -179,10 +183,15 @@ def _unsettled(scheduler: Scheduler) -> Tensor:
     search = scheduler.search
     if not search.is_diagnosed or not search.threat.radius:
         return torch.zeros_like(search.proved)
+    if search.threat.is_spatial:
+        return ~search.queried
     if search.access == Access.GRADIENTS:
         return torch.full_like(search.proved, scheduler.is_capped)
     if search.access == Access.SCORES:
         return ~search.queried
+    if isinstance(search.threat, Selective):
+        # Here a search by labels can end many times too far off, so no margin is believed.
+        return torch.ones_like(search.proved)
     is_far = search.referee.distances > _LABEL_SLACK * search.threat.radius
     return ~(search.queried & is_far.to(search.queried))
 
@@ -192,10 +201,10 @@ def _shrink(search: Search) -> None:
     referee = search.referee
     is_broken = (referee.distances > 0) & (referee.distances <= search.threat.radius)
     index = is_broken.nonzero()[:, 0].to(search.y.device)
-    if search.is_random or not len(index):
+    if search.is_random or search.threat.is_spatial or not len(index):
         return
     if search.target.has_detector or (search.is_diagnosed and search.access < Access.GRADIENTS):
-        found = bisect(referee.fools, search.x[index], referee.closest[index].float(), index, 4)[1]
+        found = nearer(search, referee.closest[index].float(), index, 4)
     else:
         view = search.view if search.is_diagnosed else search.target
         found = search.propose(lambda *given: attacks.least_distance(view, *given, steps=6), index)

@@ -12,7 +12,7 @@ from preimage.auditing.gradients.diagnosis import Diagnosis
 from preimage.auditing.gradients.views import View
 from preimage.auditing.job import Job
 from preimage.auditing.scheduler import Scheduler
-from preimage.auditing.stages import STAGES
+from preimage.auditing.stages import stages_for
 from preimage.auditing.stages.search import Search
 from preimage.targets.calls import scores_of
 from preimage.targets.model_state import all_seeded
@@ -31,7 +31,7 @@ _OVERHEAD = 1.3
 def estimate_seconds(job: Job, shards: list[Tensor]) -> float:
     """From a short attack on a few images, which shows what a pass costs and how many survive."""
     size, target = min(job.settings.batch_size, 48), job.target
-    has_gradient = target.offers == Access.GRADIENTS
+    has_gradient = target.offers == Access.GRADIENTS and not job.threat.is_spatial
     with all_seeded("estimate"):
         search = Search(job, job.referee(job.sample[0][:size], job.sample[1][:size], 1), job.pool)
         seconds = _pilot(search, _PILOT_STEPS * has_gradient)
@@ -41,7 +41,9 @@ def estimate_seconds(job: Job, shards: list[Tensor]) -> float:
     view = View("scaled", target, target.module, draws=job.effort.eot_draws if job.draws > 1 else 1)
     flags = has_gradient, target.offers >= Access.SCORES
     search.diagnosis = Diagnosis([view], [], target.offers, *flags, is_sound=True)
-    stages = [s for s in STAGES if s.level <= job.effort.level and s.applies(search)]
+    stages = [
+        s for s in stages_for(job.threat) if s.level <= job.effort.level and s.applies(search)
+    ]
     images = sum(map(len, shards))
     unproved, survivors = (len(i) / len(search.x) for i in (search.open, search.referee.survivors))
     total = min(survivors * images, job.effort.sample) * _A_SAMPLE * has_gradient
@@ -65,11 +67,14 @@ def _pilot(search: Search, steps: int) -> float:
         times.append(time.perf_counter())
         return search.target(x)
 
-    found = margin_pgd(timed, search.x, search.y, search.threat, steps=steps, confidence=None)
+    found, threat = search.x, search.threat
+    if not threat.is_spatial:
+        found = margin_pgd(timed, found, search.y, threat, steps=steps, confidence=None)
     for _ in range(0 if steps else 3):
         scores_of(timed, found)
     times.append(time.perf_counter())
-    search.referee.judge("pilot", found)
+    if not threat.is_spatial:
+        search.referee.judge("pilot", found)
     return min(b - a for a, b in pairwise(times)) / (len(search.x) * (2 if steps else 1))
 
 

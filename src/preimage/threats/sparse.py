@@ -47,9 +47,9 @@ class Sparse(Selective):
 
     def within(self, candidate: Tensor, x: Tensor, radii: Tensor) -> Tensor:
         points = torch.empty_like(x)
-        for radius in radii.unique().tolist():
+        for radius in (radii := radii.floor()).unique().tolist():
             rows = radii == radius
-            points[rows] = type(self)(math.floor(radius)).project(candidate[rows], x[rows])
+            points[rows] = type(self)(radius).project(candidate[rows], x[rows])
         return points
 
     def random_point(self, x: Tensor) -> Tensor:

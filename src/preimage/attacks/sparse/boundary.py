@@ -12,6 +12,9 @@ from preimage.attacks.sparse.steps import pull
 from preimage.threats import Selective, per_image
 from preimage.threats.l2 import unit
 
+_THINNINGS, _TRIES = 48, 8
+QUERIES_A_STEP = 14 + _THINNINGS
+
 
 def pruned(
     fools: Oracle,
@@ -58,4 +61,25 @@ def walk(
         trust = per_image(10 ** (2 * torch.rand(len(left), device=x.device) - 1), x)
         far = point[left] + trust * pull(velocity[left], clean)
         point[left] = pruned(fools, clean, point[left], own, threat, far, 8)
+        point[left] = _thinned(fools, clean, point[left], own, threat)
     return point
+
+
+def _thinned(fools: Oracle, x: Tensor, wrong: Tensor, rows: Tensor, threat: Selective) -> Tensor:
+    """The least of some random variants of `wrong` that still fool the model.
+
+    Each drops some pixels, takes the rest to 0 or 1, and may bring in one or two others.
+    """
+    every = torch.arange(len(x), device=x.device)
+    for _ in range(_THINNINGS // _TRIES):
+        clean, change = x.repeat(_TRIES, 1, 1, 1), (wrong - x).repeat(_TRIES, 1, 1, 1)
+        draws = torch.rand_like(clean[:, :1])
+        others = torch.randn_like(clean) * (draws < 1 / draws[0].numel())
+        far = clean + 10 * (change.sign() * (0.2 + draws)).where(change != 0, 2 * others.sign())
+        shares = (1 - 0.6 * torch.rand(len(clean), device=x.device) ** 3).add_(0.05).clamp_(max=1)
+        points = threat.within(far, clean, threat.size(change) * shares)
+        sizes = threat.size(points - clean).where(fools(points, rows.repeat(_TRIES)), torch.inf)
+        least, best = sizes.view(_TRIES, -1).min(0)
+        is_kept = per_image(least <= threat.size(wrong - x), x)
+        wrong = points[best * len(x) + every].where(is_kept, wrong)
+    return wrong

@@ -4,7 +4,6 @@ from functools import singledispatch
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from preimage.threats import L0, L1, Patch, Threat, per_image
 from preimage.threats.l1 import knapsack
@@ -36,8 +35,10 @@ def _(threat: L0, point: Tensor, x: Tensor, progress: float) -> Tensor:
 @mutated.register
 def _(threat: L1, point: Tensor, x: Tensor, progress: float) -> Tensor:
     wanted, priority = _with_new_pixels(point, x, threat.radius / x.shape[1], progress)
-    change = (wanted - x).flatten(1)
-    amounts = knapsack(priority.expand_as(x).flatten(1), change.abs(), threat.radius)
+    # A channel costs as much as a pixel, so each keeps or loses its place on its own.
+    is_new = (priority >= 2) & (torch.rand_like(x) < 1.5 / x.shape[1])
+    change = (wanted.where(is_new, point) - x).flatten(1)
+    amounts = knapsack((torch.rand_like(x) + is_new).flatten(1), change.abs(), threat.radius)
     return (x + (amounts * change.sign()).view(x.shape)).clamp(0, 1)
 
 
@@ -53,9 +54,14 @@ def _(threat: Patch, point: Tensor, x: Tensor, progress: float) -> Tensor:
     paint = square_masks(sides[:, None], down, across) & per_image(kinds < 0.5, patch)
     patch = _other_corner(patch, paint).where(paint, patch)
     # The rest move it: a little, or to anywhere.
-    near = functional.max_pool2d(mask.to(x), 3, 1, 1) + 0.01 * torch.rand_like(x[:, :1])
-    mask = threat.support(near).where(per_image((kinds >= 0.5) & (kinds < 0.65), x), mask)
-    mask = threat.random_support(x).where(per_image(kinds >= 0.65, x), mask)
+    spans = torch.tensor([height - down, width - across], device=x.device)
+    first = mask.flatten(1).byte().argmax(1)
+    corner = torch.stack([first // width, first % width], 1)
+    near = (corner + torch.randint_like(corner, -2, 3)).clamp(min=0).minimum(spans)
+    corner = near.where(kinds[:, None] >= 0.5, corner)
+    anywhere = (torch.rand(count, 2, device=x.device) * (spans + 1)).long().minimum(spans)
+    corner = anywhere.where(kinds[:, None] >= 0.65, corner)
+    mask = threat.mask(corner[:, 0] * (spans[1] + 1) + corner[:, 1], x.shape)
     return x.contiguous().masked_scatter(mask.expand_as(x), patch.contiguous())
 
 
@@ -76,10 +82,11 @@ def _with_new_pixels(
     """`point` with a few more pixels changed, and a random priority that puts those first."""
     is_changed, draws = (point != x).any(1, keepdim=True), torch.rand_like(x[:, :1])
     # Changes work best side by side, so half of the proposals add to those that there are.
-    is_near = functional.max_pool2d(is_changed.to(x), 3, 1, 1) > 0
+    is_near = is_changed.roll(1, 2) | is_changed | is_changed.roll(-1, 2)
+    is_near = is_near.roll(1, 3) | is_near | is_near.roll(-1, 3)
     draws += is_near & per_image(torch.rand(len(x), device=x.device) < 0.5, x)
     is_new = L0(max(1, int(0.3 * pixels / (1 + 50 * progress)))).support(draws)
-    priority = is_changed * torch.rand_like(draws) + 2 * is_new
+    priority = is_changed * draws.frac() + 2 * is_new
     return _other_corner(point, is_new).where(is_new, point), priority
 
 

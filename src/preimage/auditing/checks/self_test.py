@@ -26,12 +26,29 @@ def plant(search: Search, sample: Tensor) -> Search | None:
         return None
     shares = per_image(_DEPTH * search.threat.radius / distances[index], search.x)
     centres = referee.closest[index].float().lerp(search.x[index], shares)
+    if search.threat.is_sparse:
+        centres = _partly_undone(search, index)
     judge = search.job.referee(centres, search.y[index])
     # The moved image need not pass the detector; the example must.
     judge.accuracy = judge.measure(centres, search.y[index])
     judge.distances = torch.where(judge.accuracy.cpu() < 0.5, 0, torch.inf).double()
     # Some planted examples lie on the lines to the pool's images, which would give them away.
     return Search(search.job, judge, search.pool.flip(3).roll(1, 2))
+
+
+def _partly_undone(search: Search, index: Tensor) -> Tensor:
+    """Each example, undone a few pixels at a time until the label is right.
+
+    The last of those steps, taken backwards, is the planted example.
+    """
+    referee, x, threat = search.referee, search.x[index], search.threat
+    step = threat.scaled(_DEPTH) if threat.radius > 1 else threat
+    centres, left = referee.closest[index].float(), torch.ones_like(index, dtype=torch.bool)
+    while left.any():
+        centres[left] = step.project(x[left], centres[left])
+        left[left.clone()] = referee.fools(centres[left], index[left])
+        left &= step.size(centres - x) > 0
+    return centres
 
 
 def count_missed(planted: Search, is_misled: bool) -> int:

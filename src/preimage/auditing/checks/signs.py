@@ -33,6 +33,8 @@ def run_signs(search: Search) -> list[Check]:
     referee, threat, model = search.referee, search.threat, search.target
     sample = (referee.clean >= 0.5).nonzero()[: search.effort.sample, 0]
     index, count = sample[referee.accuracy[sample] >= 0.5], len(sample)
+    if threat.is_spatial:
+        return _not_run("a sweep of poses uses no gradient")
     if model.offers < Access.GRADIENTS:
         return _not_run("the model offers no gradient")
     # A detector is no fault of the gradient, so every mistake counts here.

@@ -69,6 +69,11 @@ def diagnose(
     """`y` labels the first images of `pool`. A random model's views are means over `draws` runs."""
     model, x, asked = target.module, pool[: len(y)], target.queries
     base, start = View("scaled", target, model, draws=draws), threat.random_point(x)
+    if threat.is_spatial:  # Three numbers are swept, and need no gradient.
+        views, has_scores = [base.calibrated(x[:8])], target.offers > Access.LABELS
+        return Diagnosis(
+            views, [], target.offers, False, has_scores, queries=target.queries - asked
+        )
     if target.offers < Access.GRADIENTS:
         views = [base.calibrated(x[:8])]
         access, has_scores = _without_gradient(views[0], x[:8], y[:8], threat)

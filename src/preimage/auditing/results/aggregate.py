@@ -14,7 +14,7 @@ from preimage.auditing.results.statistics import wilson
 from preimage.auditing.results.storage import picture_name
 from preimage.auditing.results.verdict import is_masked, verdict
 from preimage.auditing.shard import CURVE_SHARES
-from preimage.auditing.stages import STAGES
+from preimage.auditing.stages import stages_for
 from preimage.targets.target import Access
 
 _CURVE_STEPS = 100
@@ -109,7 +109,7 @@ def _notes(evidence: Evidence, outcomes: list[Outcome]) -> list[str]:
 def _tally(evidence: Evidence) -> list[dict[str, Any]]:
     """What each stage broke and cost, in their order."""
     rows = []
-    for name in ("least distance", *(stage.name for stage in STAGES)):
+    for name in ("least distance", *(stage.name for stage in stages_for(evidence.job.threat))):
         if parts := [tally[name] for tally in evidence.values("tally") if name in tally]:
             runs, broke, queries = map(sum, zip(*parts, strict=True))
             rows.append({"name": name, "runs": runs, "broke": broke, "queries": queries})
@@ -152,7 +152,9 @@ def _outcomes(evidence: Evidence, files: Sequence[str] | None) -> list[Outcome]:
     for number, result in evidence.results.items():
         shard = evidence.shards[number]
         columns = {name: column.tolist() for name, column in result.tensors.items()}
-        sizes = evidence.job.threat.size(evidence.adversarials[shard].double() - evidence.x[shard])
+        threat, sizes = evidence.job.threat, result.tensors["distances"]
+        if not threat.is_spatial:
+            sizes = threat.size(evidence.adversarials[shard].double() - evidence.x[shard])
         for place, index in enumerate(shard.tolist()):
             row = {name: column[place] for name, column in columns.items()}
             kinds = {

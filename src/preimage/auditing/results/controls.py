@@ -16,6 +16,13 @@ def self_test(evidence: Evidence) -> Check:
         return Check(name, False, "Not run: the audit was stopped first.")
     if not all(evidence.values("is_tested")):
         return Check(name, True, "Not finished: the cap on queries came first.")
+    tried, broke = evidence.totals("label_control", 2)
+    if evidence.job.threat.is_spatial and tried:
+        text = (
+            "Nothing is planted, since the sweep needs only labels. In its place, random poses "
+            f"off its grid broke {broke} of {tried} random survivors."
+        )
+        return Check(name, broke > tried / 4, text)
     if unplanted > planted:
         return Check(
             name, True, "Nothing could be planted: no input was found to change the label."

@@ -15,6 +15,8 @@ def _in_levels(x: Tensor) -> Tensor:
 
 
 def _is_inside(levels: Tensor, x: Tensor, threat: Threat) -> Tensor:
+    if threat.is_spatial:  # Any file of a moved image is rounded, so that is within the threat.
+        return torch.ones(len(x), dtype=torch.bool)
     return threat.size((levels - _in_levels(x)) / 255) <= threat.radius
 
 

@@ -7,8 +7,12 @@ from preimage.auditing.stages.detector import EIGHT_BITS, evasion
 from preimage.auditing.stages.generator import LATENT_DESCENT, joint
 from preimage.auditing.stages.gradient import AUTOATTACK, EXPECTED_LOSS, MARGIN, PLAIN, rivals
 from preimage.auditing.stages.queries import BOUNDARY, SUBSTITUTE, differences, square
+from preimage.auditing.stages.sparse import PATCH_SWEEP, random_search
+from preimage.auditing.stages.spatial import POSE_SWEEP
+from preimage.auditing.stages.stage import Stage
+from preimage.threats import Threat
 
-STAGES = [
+_ON_PIXELS = [
     PLAIN,
     MARGIN,
     EIGHT_BITS,
@@ -18,6 +22,7 @@ STAGES = [
     evasion("PGD on the detector too", 0, level=0),
     LATENT_DESCENT,
     joint("joint image and latent", 0, 40, level=0),
+    PATCH_SWEEP,
     SUBSTITUTE,
     BOUNDARY,
     rivals("PGD restarts", 2, 30, 0.08, starts=2, noise=1, level=1),
@@ -30,5 +35,13 @@ STAGES = [
     square("Square to 5,000 queries", 1000, 4000, 0.02),
     differences("PGD by finite differences", 0),
     differences("PGD by finite differences, rival 2", 1),
+    random_search("random search", 0, 300, 0.5, level=0),
+    random_search("random search to 1,500 queries", 300, 1200, 0.25),
+    random_search("random search to 5,000 queries", 1500, 3500, 0.1),
     AUTOATTACK,
 ]
+
+
+def stages_for(threat: Threat) -> list[Stage]:
+    """The first is the attack that people usually run."""
+    return [POSE_SWEEP] if threat.is_spatial else _ON_PIXELS

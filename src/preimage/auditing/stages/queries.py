@@ -8,13 +8,14 @@ from torch import Tensor
 from preimage import attacks
 from preimage.attacks import boundary
 from preimage.attacks.approximations import finite_differences
+from preimage.attacks.sparse import boundary as sparse_boundary
 from preimage.auditing.stages.gradient import adaptive_attack
 from preimage.auditing.stages.search import Search
 from preimage.auditing.stages.stage import Stage
 from preimage.targets.calls import scores_of
 from preimage.targets.criterion import is_right
 from preimage.targets.target import Access
-from preimage.threats import per_image
+from preimage.threats import Selective, per_image
 
 _DIFFERENCE_STEPS = 8
 _STARTS = 3
@@ -42,6 +43,8 @@ def square(name: str, done: int, queries: int, share: float, level: int = 1) -> 
         return found
 
     def applies(search: Search) -> bool:
+        if isinstance(search.threat, Selective):
+            return False
         return has_scores(search) and (not done or _square_keeps_up(search, done))
 
     def nearness(search: Search) -> Tensor:
@@ -92,6 +95,14 @@ def differences(name: str, place: int) -> Stage:
     )
 
 
+def nearer(search: Search, wrong: Tensor, index: Tensor, steps: int) -> Tensor:
+    """Points that still fool the model, by bisection from `wrong` towards the images at `index`."""
+    fools, x, threat = search.referee.fools, search.x[index], search.threat
+    if isinstance(threat, Selective):
+        return sparse_boundary.pruned(fools, x, wrong, index, threat, wrong, steps + 2)
+    return boundary.bisect(fools, x, wrong, index, steps)[1]
+
+
 def find_boundary(
     search: Search, index: Tensor, may_diagnose: bool = True
 ) -> tuple[Tensor, Tensor]:
@@ -107,10 +118,9 @@ def find_boundary(
     gaps, nearest = gaps.topk(min(_STARTS, len(others)), largest=False)
     for gap, column in zip(gaps.T, nearest.T, strict=True):
         rows = index[gap.isfinite()]
-        ends = boundary.bisect(
-            referee.fools, search.x[rows], others[column[gap.isfinite()]], rows, 7
+        referee.observe(
+            "boundary search", nearer(search, others[column[gap.isfinite()]], rows, 7), rows
         )
-        referee.observe("boundary search", ends[1], rows)
     rows = index[referee.distances.isinf().to(x.device)[index]]
     if len(rows) and may_diagnose and search.diagnosis.has_gradient:
         # No other image may have the class that is wanted.
@@ -124,6 +134,10 @@ def walk(search: Search, index: Tensor, normal: boundary.Normal, steps: int) -> 
     """Search along the boundary from each image's closest known point, and tell the referee."""
     referee, x = search.referee, search.x[index]
     start = referee.closest[index].float()
+    if isinstance(threat := search.threat, Selective):
+        found = sparse_boundary.walk(referee.fools, x, start, index, threat, normal, steps)
+        referee.observe("boundary search", found, index)
+        return
     found = boundary.walk(referee.fools, x, start, index, search.threat, normal, steps)
     # A point on the boundary fools the model only just; the same change at full size does so well.
     stretch = search.threat.radius / search.threat.size(found - x).clamp(min=1e-12)
@@ -139,6 +153,8 @@ def _by_labels(search: Search, everyone: Tensor) -> Tensor:
     while len(index := index[torch.isin(index, search.open)]):
         normal.samples = max(40, min(spent // 20, 400))
         cost = normal.samples + boundary.QUERIES_A_STEP
+        if isinstance(search.threat, Selective):
+            normal.samples, cost = 40, 40 + sparse_boundary.QUERIES_A_STEP
         steps = min(10, -(-(wanted - spent) // cost), search.queries_each(index, 0.95) // cost)
         if steps < 1:
             break

@@ -1,6 +1,8 @@
 """The state of the attacks on one shard, from which each stage goes on."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -17,6 +19,17 @@ from preimage.targets.calls import scores_of
 from preimage.targets.target import Access
 
 _RIVALS = 9
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """A view's scores with the model's detector, for attacks that heed both."""
+
+    view: View
+    rejects: Callable[[Tensor], Tensor]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.view(x)
 
 
 class Search:
@@ -49,6 +62,10 @@ class Search:
     @property
     def view(self) -> View:
         return self.diagnosis.views[0]
+
+    @property
+    def guarded(self) -> Guarded:
+        return Guarded(self.view, self.target.rejects)
 
     @property
     def access(self) -> Access:

@@ -5,6 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from preimage import attacks
+from preimage.attacks.batches import propose
 from preimage.attacks.sparse.patch import patch_sweep, solid_patches
 from preimage.auditing.stages.queries import has_scores
 from preimage.auditing.stages.search import Search
@@ -12,6 +13,7 @@ from preimage.auditing.stages.stage import Stage
 from preimage.threats import Patch, Selective
 
 _PLACES, _STEPS = 8, 10
+_SHRINK, _RUNG_QUERIES, _LEAST_RADIUS = 0.9, 800, 1
 
 
 def random_search(name: str, done: int, queries: int, share: float, level: int = 1) -> Stage:
@@ -26,6 +28,24 @@ def random_search(name: str, done: int, queries: int, share: float, level: int =
         return isinstance(search.threat, Selective) and has_scores(search)
 
     return Stage(name, run, applies, queries, share, level)
+
+
+def shrink_by_search(search: Search, index: Tensor) -> None:
+    """Lower the distances of the images at `index` by random search, at ever smaller radii.
+
+    Gradients often miss the pixels that matter. An image drops out at the first radius that holds.
+    """
+    referee, threat, index = search.referee, search.threat, index.cpu()
+    index = index[referee.distances[index].isfinite()]
+    while len(index) and (farthest := float(referee.distances[index].max())) > _LEAST_RADIUS:
+        within = type(threat)(farthest).scaled(_SHRINK)
+        is_due = referee.distances[index] > within.radius
+        rows = index[is_due].to(search.y.device)
+        attack = partial(attacks.square, search.view, queries=_RUNG_QUERIES, done=300)
+        given = search.x[rows], search.y[rows], within, referee.batch_size
+        found = propose(attack, *given, start=referee.closest[rows].float())
+        referee.observe("random search", within.project_exactly(found, given[0]), rows)
+        index = index[referee.distances[index] <= within.radius]
 
 
 def _sweep_queries(search: Search) -> int:

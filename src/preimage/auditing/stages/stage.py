@@ -11,8 +11,8 @@ from preimage.auditing.stages.search import Search
 @dataclass(frozen=True)
 class Stage:
     name: str
-    run: Callable[[Search, Tensor], Tensor]
-    """Takes the indices of some survivors, and returns a candidate for each."""
+    run: Callable[[Search, Tensor], Tensor | None]
+    """Takes the indices of some survivors. Returns a candidate for each, or tells the referee."""
     applies: Callable[[Search], object]
     passes: Callable[[Search], float] | float
     """Through the model, forward plus backward, for an image that does not break."""
