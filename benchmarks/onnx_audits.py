@@ -15,20 +15,19 @@ from timing import print_machine
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from architectures import ARCHITECTURES, export, quantise
+from architectures import ARCHITECTURES, export
 
 import preimage
 from preimage.hardening.training import train_classifier
 from preimage.runtime.training_loop import Run
 
-THREAT, IMAGES = "linf:1/255", 200
+THREAT, IMAGES = "linf:2/255", 100
 
 
-def trained(name: str, cifar: str) -> torch.nn.Module:
+def trained(name: str, data: preimage.Data) -> torch.nn.Module:
     torch.manual_seed(0)
     network, path = ARCHITECTURES[name](), CACHE / "benchmarks" / f"{name}.safetensors"
     if not path.exists():
-        data = preimage.read(cifar, "train", limit=10_000)
         train_classifier(name, network, data, 3, Run(), warp=0, batch_size=64, autocast=False)
         path.parent.mkdir(parents=True, exist_ok=True)
         safetensors.torch.save_file(network.state_dict(), path)
@@ -46,13 +45,13 @@ def audited(model: object, data: preimage.Data) -> str:
 if __name__ == "__main__":
     print_machine()
     test = preimage.read(sys.argv[1], "test", limit=IMAGES)
-    x = test.images
+    train, x = preimage.read(sys.argv[1], "train", limit=6000), test.images
     print(f"Robust accuracy on {IMAGES} images at {THREAT}, and CPU time")
-    print("| Network | torch | ONNX | ONNX, batch of 1 | ONNX, int8 |")
+    print("| Network | torch | ONNX | ONNX, batch of 1 |")
     with tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[2:] or ARCHITECTURES:
-            network = trained(name, sys.argv[1])
+            network = trained(name, train)
             free = export(network, Path(folder, "free.onnx"), x[:2])
-            fixed = export(network, Path(folder, "one.onnx"), x[:1], dynamo=True, free_batch=False)
-            cells = [audited(m, test) for m in (network, free, fixed, quantise(free, "QDQ", x))]
+            fixed = export(network, Path(folder, "one.onnx"), x[:1], free_batch=False)
+            cells = [audited(m, test) for m in (network, free, fixed)]
             print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -85,7 +85,7 @@ def test_auditing_your_own_checkpoint(cli, full_sets):
     assert mine.provenance["settings"]["normalisation"][1] == pytest.approx([0.3081])
 
 
-@pytest.mark.parametrize("page", ["classifying", "training", "audit", "gan", "zoo"])
+@pytest.mark.parametrize("page", ["classifying", "hardening", "training", "audit", "gan", "zoo"])
 def test_the_python_examples_run_and_print(page, full_sets, capsys):
     exec("\n".join(blocks(page, "python")), {"__name__": "example"})
     assert capsys.readouterr().out

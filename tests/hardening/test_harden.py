@@ -76,6 +76,15 @@ def test_one_logit_in_float64_with_normalisation(digits):
     assert (answers == pair.labels).float().mean() > 0.95
 
 
+def test_training_on_noise_for_smoothing(net, training_digits, digits):
+    settings = BRIEF | {"epochs": 8, "audit_images": 100}
+    hardened = preimage.harden(net, training_digits, sigma=0.75, **settings)
+    noisy = digits.images + 0.75 * torch.randn_like(digits.images)
+    before, after = ((m(noisy).argmax(1) == digits.labels).float().mean() for m in (net, hardened))
+    assert after > before + 0.1
+    assert hardened.hardening["after"]["noisy_accuracy"] == pytest.approx(float(after), abs=0.15)
+
+
 class Rounded(nn.Module):
     def forward(self, x):
         return x.round()

@@ -26,6 +26,9 @@ def harden(
     data: options.Data,
     output: Annotated[Path, Option("--output", "-o", help="The safetensors file to write.")],
     threat: options.Threat = None,
+    sigma: Annotated[
+        float | None, Option(help="Train on Gaussian noise of this deviation, for smoothing.")
+    ] = None,
     mean: options.Mean = None,
     std: options.Std = None,
     epochs: Annotated[float | None, Option(help="Passes over the data.")] = None,
@@ -50,8 +53,8 @@ def harden(
     from preimage.cli.audit_inputs import load_target, read_for
     from preimage.targets.hub import HubModel
 
-    require(threat, "name a threat, such as --threat linf:8/255 or --threat l2:0.5")
-    parsed = preimage.Threat.parse(str(threat))
+    require(threat or sigma, "name a threat, such as --threat linf:8/255, or a --sigma")
+    parsed = preimage.Threat.parse(threat) if threat else None
     checkpoints = prepare_destination(output, data, is_hardened)
     target = load_target(model, data)
     shape = options.parse_size(size)
@@ -62,6 +65,7 @@ def harden(
         target,
         images,
         parsed,
+        sigma=sigma,
         mean=options.parse_numbers(mean),
         std=options.parse_numbers(std),
         epochs=epochs,
@@ -91,6 +95,11 @@ def _print(record: dict[str, Any], output: Path) -> None:
     if falls := record["guard"]["overfits"] + record["guard"]["collapses"]:
         print(f"Training went back to its best weights after {falls} of its checks.")
     if record["after"] is None:
+        return
+    if record["sigma"]:
+        before, after = (percent(record[name]["noisy_accuracy"]) for name in ("before", "after"))
+        count = record["after"]["images"]
+        print(f"On {count:,} held-out images under noise: {before} right before, {after} after.")
         return
     print(f"\nOn {record['after']['images']:,} held-out images, attacked at {record['threat']}:")
     rows = [("", "clean", "robust (an upper bound)", "95% interval", "audit")]

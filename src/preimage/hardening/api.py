@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from preimage.auditing.api import audit
 from preimage.data.class_names import match_classes
@@ -23,6 +24,7 @@ from preimage.runtime.files import PathLike
 from preimage.runtime.kernels import parse_device
 from preimage.runtime.seeds import seeded
 from preimage.runtime.training_loop import Run
+from preimage.targets.calls import scores_of
 from preimage.targets.kinds import open_target
 from preimage.targets.target import Target, normalisation
 from preimage.threats import Threat
@@ -40,8 +42,9 @@ _LEAST_CHANGE_FOR_AUTOCAST = 4 / 255
 def harden(
     network: Any,
     data: Any,
-    threat: str | Threat,
+    threat: str | Threat | None = None,
     *,
+    sigma: float | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     epochs: float | None = None,
@@ -61,6 +64,8 @@ def harden(
             `hf:NAME`, or such a model's folder.
         data: Training images: anything that `read` takes.
         threat: What to train for, such as `linf:0.3` or `l2:0.5`.
+        sigma: Train for `smooth` instead, on Gaussian noise of this deviation. With a `threat` too,
+            the noisy network is attacked as it trains. Accuracy under noise replaces the audits.
         mean: Subtracted from the pixels before the network gets them, as in `audit`.
         std: What they are then divided by.
         epochs: Passes over the data. By default 7, and up to 30 over few images.
@@ -80,15 +85,18 @@ def harden(
     Raises:
         Error: The network has no gradient or does not fit the data, or a setting is out of range.
     """
-    parsed = Threat.parse(threat)
-    require(parsed.radius > 0, "to train for a threat, its radius must be above 0")
+    require(threat or sigma, "name a threat to train for, such as linf:8/255, or a sigma")
+    parsed = Threat.parse(threat) if threat else None
+    if parsed:
+        require(parsed.radius > 0, "to train for a threat, its radius must be above 0")
+        require(parsed.order, f"harden trains for linf, l2 and l1, not for {parsed.norm}")
     given: dict[str, Any] = {
         "epochs": epochs,
         "steps": steps,
         "rate": rate,
         "batch_size": batch_size,
     }
-    for name, value in given.items():
+    for name, value in (given | {"sigma": sigma}).items():
         require(value is None or 0 < value < math.inf, f"{name} must be above 0")
     require((audit_images or 0) >= 0, "audit_images must be 0 or more")
     target = copy.copy(open_target(network))
@@ -104,7 +112,7 @@ def harden(
         target.normalisation = normalisation(mean, std, images.images.shape[1])
         with seeded(seed, "probe"):
             probe = images.sample(_PROBE_IMAGES)
-            scorer = Scorer(target, probe.images.to(where, torch.float32), probe.labels)
+            scorer = Scorer(target, probe.images.to(where, torch.float32), probe.labels, sigma)
         rest, watched, audited = _split(_numbered(images, scorer.classes), audit_images, seed)
         settings = _defaults(scorer, rest) | {k: v for k, v in given.items() if v is not None}
         require(settings["batch_size"] <= len(rest), f"batch_size must be {len(rest)} at most")
@@ -112,16 +120,31 @@ def harden(
         identity = target.fingerprint() + seen
         run = Run(seed, identity, None if checkpoints is None else Path(checkpoints), progress)
         guard = Guard(scorer.train(), watched, parsed, settings["batch_size"])
-        _train(guard, scorer, rest, run.including(str(parsed), settings), **settings)
+        untrained = copy.deepcopy(scorer) if sigma else scorer
+        _train(guard, scorer, rest, run.including(str(parsed), sigma, settings), **settings)
         # A fresh copy keeps the network's own precision, layout, device and frozen weights.
         hardened: Any = copy.deepcopy(network).eval()
         hardened.load_state_dict(scorer.network.state_dict())
 
-    record = {"threat": str(parsed), "images": len(rest), "seed": seed, **settings}
+    record = {
+        "threat": parsed and str(parsed),
+        "sigma": sigma,
+        "images": len(rest),
+        "seed": seed,
+        **settings,
+    }
     record["guard"] = guard.get_extra_state()
     options = {"mean": mean, "std": std, "seed": seed, "device": where}
-    for name, model in [("before", network), ("after", hardened)]:
-        record[name] = _audited(model, audited, parsed, **options) if len(audited) else None
+    for name, model, noisy in [("before", network, untrained), ("after", hardened, scorer)]:
+        if not len(audited):
+            record[name] = None
+        elif parsed and not sigma:
+            record[name] = _audited(model, audited, parsed, **options)
+        else:
+            with seeded(seed, "noise"):
+                scores = scores_of(noisy.eval(), audited.images.to(where), settings["batch_size"])
+            accuracy = float((scores.argmax(1).cpu() == audited.labels).float().mean())
+            record[name] = {"images": len(audited), "noisy_accuracy": accuracy}
     hardened.hardening = record
     return hardened
 
@@ -184,9 +207,12 @@ def _train(
     guard: Guard, scorer: Scorer, data: Data, run: Run, epochs: float, steps: int, **settings: Any
 ) -> None:
     def loss(x: Tensor, y: Tensor, done: float) -> Tensor:
+        if not guard.threat:
+            return functional.cross_entropy(scorer(x), y)
         return pgd_loss(scorer, x, y, done, guard.threat, steps * guard.step_factor, _OVERSHOOT)
 
-    change = guard.threat.radius / float(guard.threat.size(torch.ones_like(data.images[:1])))
+    threat, white = guard.threat, torch.ones_like(data.images[:1])
+    change = threat.radius / float(threat.size(white)) if threat else scorer.sigma or 0
     autocast = scorer.takes_autocast and change >= _LEAST_CHANGE_FOR_AUTOCAST
     # Warps pay only where each image is seen many times.
     warp = None if epochs > 2 * _EPOCHS else 0

@@ -21,7 +21,7 @@ _MOST_DOUBLINGS = 3
 @dataclass
 class History:
     accuracies: list[float] = field(default_factory=list)
-    """On the held-out images under attack, at each check; −1 where all got the same label."""
+    """At each check, under attack or noise; −1 where all got the same label."""
     overfits: int = 0
     collapses: int = 0
 
@@ -29,7 +29,9 @@ class History:
 class Guard(nn.Module):
     """A network beside its best weights so far. As one module, they share a checkpoint."""
 
-    def __init__(self, network: nn.Module, held_out: Data, threat: Threat, batch_size: int) -> None:
+    def __init__(
+        self, network: nn.Module, held_out: Data, threat: Threat | None, batch_size: int
+    ) -> None:
         super().__init__()
         self.network, self.best = network, copy.deepcopy(network).requires_grad_(False)
         self.held_out, self.threat, self.batch_size = held_out, threat, batch_size
@@ -82,9 +84,13 @@ class Guard(nn.Module):
         network, data = self.network.eval(), self.held_out
         x, y = (part.to(next(network.parameters()).device) for part in (data.images, data.labels))
         labels = scores_of(network, x, self.batch_size).argmax(1)
-        batches = zip(x.split(self.batch_size), y.split(self.batch_size), strict=True)
-        found = [margin_pgd(network, *batch, self.threat, steps=_CHECK_STEPS) for batch in batches]
-        survives = scores_of(network, torch.cat(found), self.batch_size).argmax(1) == y
+        survives = labels == y
+        if self.threat:
+            batches = zip(x.split(self.batch_size), y.split(self.batch_size), strict=True)
+            found = [
+                margin_pgd(network, *batch, self.threat, steps=_CHECK_STEPS) for batch in batches
+            ]
+            survives &= scores_of(network, torch.cat(found), self.batch_size).argmax(1) == y
         network.train()
         is_constant = len(labels.unique()) == 1 < len(y.unique())
-        return -1.0 if is_constant else float((survives & (labels == y)).float().mean())
+        return -1.0 if is_constant else float(survives.float().mean())

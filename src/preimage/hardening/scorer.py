@@ -12,13 +12,16 @@ from preimage.targets.target import Target
 
 
 class Scorer(nn.Module):
-    """A float32 copy of a target's network that returns logits, in its fastest form."""
+    """A float32 copy of a target's network that returns logits, in its fastest form.
 
-    def __init__(self, source: Target, x: Tensor, y: Tensor) -> None:
+    With `sigma`, it adds fresh Gaussian noise to each image.
+    """
+
+    def __init__(self, source: Target, x: Tensor, y: Tensor, sigma: float | None) -> None:
         super().__init__()
         weights = [weight for weight in source.module.parameters() if weight.is_floating_point()]
         require(weights, f"{source.name} has no weights to train: harden needs a torch network")
-        self.gives_probabilities = False
+        self.gives_probabilities, self.sigma = False, sigma
         try:
             self.network = copy.deepcopy(source.module).float().to(x.device).eval()
             # A network that is frozen as a whole was only loaded for use.
@@ -50,6 +53,8 @@ class Scorer(nn.Module):
         self.takes_autocast = not self.gives_probabilities and self._runs(x, autocast=True)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.sigma:
+            x = x + self.sigma * torch.randn_like(x)
         if self.normalisation:
             x = (x - self.normalisation[0].to(x)) / self.normalisation[1].to(x)
         scores = self.readout(self.network(x.contiguous().clone()), len(x))

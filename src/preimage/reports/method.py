@@ -126,7 +126,10 @@ def next_steps(report: Summary) -> list[str]:
         "round it as this audit did.": report["masked"],
         f"Train for the threat, with `preimage harden MODEL DATA --threat {weakest} -o FILE`, "
         "or use a model that has proofs, from `preimage train`.": (
-            is_weak and not kind_of(weakest).is_spatial
+            is_weak and bool(kind_of(weakest).order)
+        ),
+        "Use a model that has proofs for this threat, from `preimage train`.": (
+            is_weak and kind_of(weakest).is_sparse
         ),
         "Train on images that are rotated and shifted by as much as the threat allows.": (
             is_weak and kind_of(weakest).is_spatial

@@ -15,7 +15,17 @@ from preimage.targets.target import Target
 
 
 class HubModel(nn.Module):
-    """Maps images `[N, C, H, W]` in [0, 1] to scores. `network` is transformers' own model."""
+    """A classifier of transformers that maps images `[N, C, H, W]` in [0, 1] to scores.
+
+    It has `classes` and a `preparation`, so it serves as `like` in `read`. `network` is
+    transformers' own model.
+
+    Args:
+        source: `hf:NAME`, `hf:NAME@REVISION`, or a folder that `save_pretrained` wrote.
+
+    Raises:
+        Error: The model cannot be fetched, is unsafe to load, or is no image classifier.
+    """
 
     mix: Tensor
     offset: Tensor
