@@ -47,18 +47,18 @@ def recipe(*arguments):
 
 def test_the_tutorial(cli):
     random = np.random.default_rng(0)
-    for name in ("cat", "dog", "ship"):
+    for name in ("daisy", "rose", "tulip"):
         pattern = random.integers(60, 200, (4, 4, 3)).repeat(8, 0).repeat(8, 1)
         for split, count in [("train", 12), ("test", 4)]:
-            (folder := Path("cifar10", split, name)).mkdir(parents=True)
+            (folder := Path("photos", split, name)).mkdir(parents=True)
             for index in range(count):
                 levels = pattern + random.integers(-40, 40, pattern.shape)
                 Image.fromarray(levels.astype(np.uint8)).save(folder / f"{index:04d}.jpg")
     run_commands("tutorial", cli)
     report = json.loads(Path("report/report.json").read_text())
-    assert (report["threat"], report["certified_accuracy"]) == ("l2:36/255", 1)
-    files = sorted(Path("cifar10/test").rglob("*.jpg"))
-    assert recipe("cifar.onnx", *files) == [file.parent.name for file in files]
+    assert (report["threat"], report["certified_accuracy"]) == ("l2:0.5", 1)
+    files = sorted(Path("photos/test").rglob("*.jpg"))
+    assert recipe("model.onnx", *files) == [file.parent.name for file in files]
 
 
 def test_the_recipe_agrees_with_classify_on_photos(cli, digits):
@@ -85,7 +85,9 @@ def test_auditing_your_own_checkpoint(cli, full_sets):
     assert mine.provenance["settings"]["normalisation"][1] == pytest.approx([0.3081])
 
 
-@pytest.mark.parametrize("page", ["classifying", "hardening", "training", "audit", "gan", "zoo"])
+@pytest.mark.parametrize(
+    "page", ["classifying", "hardening", "training", "encoders", "audit", "gan", "zoo"]
+)
 def test_the_python_examples_run_and_print(page, full_sets, capsys):
     exec("\n".join(blocks(page, "python")), {"__name__": "example"})
     assert capsys.readouterr().out

@@ -31,6 +31,8 @@ from .models.explanation import save_samples as save_samples
 from .models.loader import load as load
 from .models.onnx_export import export as export
 from .models.training import train as train
+from .smoothing.model import Smoothed as Smoothed
+from .smoothing.model import smooth as smooth
 from .targets.hub import HubModel as HubModel
 from .threats import Threat as Threat
 

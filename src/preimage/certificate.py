@@ -1,6 +1,6 @@
 """What a proof established."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -20,3 +20,8 @@ class Certificate:
     """What the radii are measured around: `input` is the tensor that the model was given."""
     confidence: float = 1.0
     """The probability that each image's claim is true."""
+
+    def about(self, labels: Tensor) -> "Certificate":
+        """Only the proofs of these `labels [N]`, such as the true ones."""
+        is_same = self.labels == labels.to(self.labels)
+        return replace(self, proved=self.proved & is_same, radii=self.radii * is_same)

@@ -1,15 +1,19 @@
 """The atlas classifier: exact inversion, and a proof with every prediction."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from preimage.atlas.charts import Charts
-from preimage.atlas.encoders.tone_curve import ToneCurve
+from preimage.atlas.encoders.base import Encoder
+from preimage.atlas.encoders.kinds import ENCODERS
 from preimage.atlas.proofs import PROVERS
+from preimage.atlas.proofs.l2 import FeatureL2Prover
+from preimage.atlas.proofs.prover import Prover
 from preimage.atlas.shortlist import Shortlist
 from preimage.certificate import Certificate
 from preimage.data.pictures.preparation import Preparation
@@ -18,19 +22,21 @@ from preimage.inversion.classifier import Inversion, InversionClassifier
 from preimage.inversion.objective import PRIOR_WEIGHT
 from preimage.runtime.kernels import full_precision, is_exact
 from preimage.runtime.seeds import generator_for
-from preimage.threats import Threat
+from preimage.threats import L2, Threat
 
+_PREFIX = "encoder."
 _CHUNK_ELEMENTS = 2_000_000
 _PROOF_ELEMENTS = 1_000_000
 # Below these sizes, the exhaustive search is over before a shortlist has paid for itself.
 _SHORTLIST_CLASSES, _SHORTLIST_WEIGHTS, _SHORTLIST_IMAGES = 50, 1_000_000, 256
 _SHORTLIST_SCORES = 4_000_000
+_FEATURE_PROVERS: dict[type[Threat], type[Prover]] = {L2: FeatureL2Prover}
 
 
 class AtlasClassifier(InversionClassifier):
     """A class is a union of flat charts, and the closest image on each has a closed form."""
 
-    kind, confidence = "atlas", 1.0
+    kind = "atlas"
     mean: Tensor
     basis: Tensor | None
     centres: Tensor
@@ -39,7 +45,7 @@ class AtlasClassifier(InversionClassifier):
     def __init__(
         self,
         tensors: dict[str, Tensor],
-        encoder: ToneCurve,
+        encoder: Encoder,
         classes: Sequence[str],
         preparation: Preparation,
     ) -> None:
@@ -50,7 +56,7 @@ class AtlasClassifier(InversionClassifier):
         self._charts: Charts | None = None
         self._shortlist: tuple[Charts, Shortlist | None] | None = None
         self.register_load_state_dict_post_hook(AtlasClassifier._forget_charts)
-        self.eval()
+        self.requires_grad_(False).eval()
 
     @property
     def charts(self) -> Charts:
@@ -59,7 +65,7 @@ class AtlasClassifier(InversionClassifier):
         if self._charts is None or self._charts.centres is not self.centres:
             is_precise = self.centres.dtype in (torch.float32, torch.float64)
             require(is_precise, "an atlas runs in float32 or float64, which its proofs cover")
-            is_finite = all(weight.isfinite().all() for weight in self.buffers())
+            is_finite = all(weight.isfinite().all() for weight in self.state_dict().values())
             require(is_finite, "the atlas has weights that are NaN or infinite")
             with torch.inference_mode(False), torch.no_grad(), full_precision(self.device):
                 parts = self.mean, self.basis, self.centres, self.directions
@@ -70,7 +76,10 @@ class AtlasClassifier(InversionClassifier):
         self._charts = None
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        return {"curve": asdict(self.encoder)}, self.state_dict()
+        settings, weights = self.encoder.stored()
+        tensors = {k: v for k, v in self.state_dict().items() if not k.startswith(_PREFIX)}
+        tensors |= {_PREFIX + name: weight for name, weight in weights.items()}
+        return {"encoder": {"kind": self.encoder.kind, **settings}}, tensors
 
     @classmethod
     def restore(
@@ -80,7 +89,11 @@ class AtlasClassifier(InversionClassifier):
         classes: Sequence[str],
         preparation: Preparation,
     ) -> "AtlasClassifier":
-        return cls(tensors, ToneCurve(**settings["curve"]), classes, preparation)
+        # Format 1 has only a curve.
+        described = dict(settings.get("encoder") or settings["curve"] | {"kind": "pixels"})
+        weights = {k.removeprefix(_PREFIX): v for k, v in tensors.items() if k.startswith(_PREFIX)}
+        encoder = ENCODERS[described.pop("kind")].restore(described, weights)
+        return cls(tensors, encoder, classes, preparation)
 
     @property
     def chunk_size(self) -> int:
@@ -136,10 +149,30 @@ class AtlasClassifier(InversionClassifier):
         return Inversion(losses, latents, self._decode(chosen, along))
 
     def _decode(self, chosen: Tensor, along: Tensor) -> Tensor:
-        """The images μ + Wᵀ `along [..., r]` on the `chosen [...]` charts."""
+        """The features μ + Wᵀ `along [..., r]` on the `chosen [...]` charts."""
         charts = self.charts
         points = charts.centres[chosen] + charts.combine(chosen, along)
-        return charts.to_pixels(points).add_(charts.mean).unflatten(-1, self.input_shape)
+        features = charts.to_pixels(points).add_(charts.mean)
+        return features.unflatten(-1, self.input_shape) if self.encoder.is_pixelwise else features
+
+    def invert(self, x: Tensor) -> Inversion:
+        return self._pictured(super().invert(x), self._checked(x))
+
+    def _pictured(self, found: Inversion, x: Tensor) -> Inversion:
+        """With images in place of the closest features."""
+        if self.encoder.is_pixelwise:
+            return found
+        count, classes = found.losses.shape
+        labels = torch.arange(classes, device=self.device).repeat(count)
+        starts = x.detach().repeat_interleave(classes, 0)
+        images = self.encoder.images(found.images.flatten(0, 1), labels, starts)
+        return replace(found, images=images.unflatten(0, (count, classes)))
+
+    def seen(self, x: Tensor) -> Tensor:
+        return self.encoder(x) if self.encoder.is_pixelwise else x
+
+    def novelty(self, x: Tensor, scores: Tensor) -> Tensor:
+        return super().novelty(x, scores) if self.encoder.is_pixelwise else -scores.amax(1)
 
     def generate(self, labels: Tensor, seed: int = 0) -> Tensor:
         charts, random = self.charts, generator_for(seed)
@@ -147,30 +180,30 @@ class AtlasClassifier(InversionClassifier):
         chosen += labels.to(self.device) * charts.per_class
         latents = torch.randn(len(labels), charts.rank, generator=random).to(self._anchor)
         along = latents * (PRIOR_WEIGHT / (1 - charts.sigma_squared[chosen])).sqrt()
-        return self._decode(chosen, along).clamp(0, 1)
+        features = self._decode(chosen, along)
+        return self.encoder.images(features, labels.to(self.device), None).clamp(0, 1)
 
     @property
     def has_proofs(self) -> bool:
-        return True
+        return self.proves(L2.norm)
+
+    @property
+    def confidence(self) -> float | None:
+        return 1.0 if self.has_proofs else None
 
     def proves(self, threat: str | Threat) -> bool:
         """Whether the model has a proof for `threat`, which may be a bare norm such as `l2`."""
-        return _kind(threat) in PROVERS and self.encoder.is_pixelwise
+        return _kind(threat) in (PROVERS if self.encoder.is_pixelwise else self.encoder.carries)
 
-    def certify(self, x: Tensor, threat: str | Threat) -> Tensor:
-        """bool `[N]`: the `proved` of the `certificate` for `threat`."""
-        return self.certificate(x, Threat.parse(threat)).proved
-
-    def radius(self, x: Tensor, norm: str = "l2") -> Tensor:
-        """`[N]`: the `radii` of the `certificate` for `norm`."""
-        return self.certificate(x, Threat.kind(norm).norm).radii
-
-    def certificate(self, x: Tensor, threat: str | Threat) -> Certificate:
+    def certificate(
+        self, x: Tensor, threat: str | Threat, labels: Tensor | None = None
+    ) -> Certificate:
         """Prove that no image in [0, 1] near to each of `x` gets another label.
 
         Args:
             x: Images `[N, C, H, W]` in [0, 1].
             threat: A threat to prove, or a bare norm in which to find the largest radius.
+            labels: The model's predictions, if you have them. A random model defends those.
 
         Returns:
             For each image, its label and what was proved.
@@ -179,22 +212,31 @@ class AtlasClassifier(InversionClassifier):
             Error: The images or the threat are not valid, or the model has no such proof.
         """
         kind, charts = _kind(threat), self.charts.with_float64
-        require(self.proves(threat), f"this model has no proof for {kind.norm}")
+        require(
+            self.proves(threat),
+            f"this model has no proof for {kind.norm}"
+            if self.has_proofs
+            else "this model proves nothing: train it for a radius above 0",
+        )
         require(
             is_exact(self.device),
             "proofs need true float32 products, which the environment has switched off: "
             "unset NVIDIA_TF32_OVERRIDE and any ONEDNN_ or DNNL_DEFAULT_FPMATH_MODE",
         )
         radius = Threat.parse(threat).radius if ":" in str(threat) else None
+        provers = PROVERS if self.encoder.is_pixelwise else _FEATURE_PROVERS
+        encoder = self.encoder
+        if isinstance(encoder, nn.Module) and charts.mean.device != self.device:
+            encoder = copy.deepcopy(encoder).to(charts.mean.device)
 
         def prove(part: Tensor) -> list[Tensor]:
             inside = part.clamp(0, 1)
-            prover = PROVERS[kind](charts, self.encoder, inside.to(charts.mean))
+            prover = provers[kind](charts, encoder, inside.to(charts.mean))
             found = prover.radius() if radius is None else prover.certify(radius)
             defended = cast(Tensor, prover.labels).to(part.device)
             # A proof covers [0, 1], and an image just outside it may have another label.
-            labels = defended if torch.equal(inside, part) else self.predict(part)
-            return [labels, found.to(part) * (labels == defended)]
+            answers = defended if torch.equal(inside, part) else self.predict(part)
+            return [answers, found.to(part) * (answers == defended)]
 
         size = max(32, _PROOF_ELEMENTS // max(len(charts.centres), len(charts.mean)))
         labels, found = self._by_chunk(self._checked(x), prove, size)

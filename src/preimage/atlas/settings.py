@@ -23,6 +23,10 @@ class AtlasSettings:
     """Strength of the random warps; 1 suits handwriting."""
     clean_weight: float | None = None
     """More gives up proved accuracy for clean accuracy."""
+    scale: float | None = None
+    """Multiplies the widths of an orthogonal encoder. Its cost grows with the square."""
+    sigma: float | None = None
+    """Of the noise that smooths a pretrained encoder."""
 
     def __post_init__(self) -> None:
         for name, least in [("charts", 1), ("rank", 0), ("dimensions", 1)]:
@@ -31,4 +35,6 @@ class AtlasSettings:
             require(is_valid, f"{name} must be a whole number, {least} or more")
         for name in ("epochs", "warp", "clean_weight"):
             require(0 <= (getattr(self, name) or 0) < 1e6, f"{name} must be 0 or more")
+        require(self.scale is None or 0 < self.scale <= 8, "scale must be above 0, and at most 8")
+        require(self.sigma is None or 0 < self.sigma < 1e3, "sigma must be above 0")
         ToneCurve(*self.curve or ())

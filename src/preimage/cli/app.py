@@ -20,6 +20,7 @@ from preimage.cli import (
     harden,
     models,
     reproduce,
+    smooth,
     train,
 )
 from preimage.cli.output import complain
@@ -39,6 +40,7 @@ for command in (
     audit.audit,
     compare.compare,
     harden.harden,
+    smooth.smooth,
     reproduce.reproduce,
     export.export,
     models.models,

@@ -94,6 +94,8 @@ def _table_writer(classes: list[str]) -> Callable[["Prediction"], None]:
             has_header = True
             norm = prediction.norm
             third = f"proved {preimage.Threat.kind(norm).label}" if norm else "loss"
+            if prediction.confidence not in (None, 1):
+                print(f"Each proof holds with confidence {prediction.confidence}.")
             print_row(["label", "runner-up", third, "image"], widths)
         notes = ["unfamiliar"] if prediction.unfamiliar else []
         if prediction.radius is not None:

@@ -36,6 +36,8 @@ def evaluate(
     device: options.Device = "auto",
 ) -> None:
     """Measure accuracy, confusion and proved accuracy. Runs no attack."""
+    from preimage.runtime.seeds import seeded
+
     if plot:
         from preimage.reports.figures import check_figure
 
@@ -44,7 +46,8 @@ def evaluate(
         model, device=device, solver=solver, steps=steps, starts=starts, beta=beta
     )
     images = preimage.read(data, split, like=loaded, bits=bits, limit=limit, seed=seed)
-    result = preimage.evaluate(loaded, images, threat, curve=plot is not None, progress=True)
+    with seeded(seed, "evaluate"):
+        result = preimage.evaluate(loaded, images, threat, curve=plot is not None, progress=True)
     if as_json:
         print(json.dumps(result.summary()))
     else:
@@ -56,7 +59,8 @@ def evaluate(
 def _print(result: "Evaluation") -> None:
     rows = [("images", f"{result.images:,}"), ("accuracy", percent(result.accuracy))]
     if result.certified_accuracy is not None:
-        proved = f"{percent(result.certified_accuracy)} at {result.threat} (a lower bound)"
+        sure = "" if result.confidence == 1 else f", with confidence {result.confidence} an image"
+        proved = f"{percent(result.certified_accuracy)} at {result.threat} (a lower bound{sure})"
         rows.append(("proved accuracy", proved))
     elif result.threat:
         rows.append(("proved accuracy", f"none: this model has no proof for {result.threat}"))

@@ -19,6 +19,9 @@ Number = float | None
 def train(
     data: options.Data,
     output: Annotated[Path, Option("--output", "-o", help="The model file to write.")],
+    encoder: Annotated[
+        str | None, Option(help="pixels, orthogonal or hf:NAME. Default: chosen from the data.")
+    ] = None,
     generator: Annotated[str, Option(help="atlas (exact, with proofs) or gan.")] = "atlas",
     threat: options.Threat = None,
     size: options.Size = None,
@@ -35,6 +38,8 @@ def train(
     clean_weight: Annotated[
         Number, Option(help="Atlas: more gives up proved accuracy for clean accuracy.")
     ] = None,
+    scale: Annotated[Number, Option(help="Orthogonal: multiplies the network's widths.")] = None,
+    sigma: Annotated[Number, Option(help="Pretrained: deviation of the smoothing noise.")] = None,
     preset: Annotated[str, Option(help="GAN: default, or paper (needs a GPU).")] = "default",
     refine_epochs: Annotated[Number, Option(help="GAN: 0 keeps the plain WGAN-GP.")] = None,
     latent_size: Annotated[Count, Option(help="GAN: size of z.")] = None,
@@ -45,33 +50,42 @@ def train(
     device: options.Device = "auto",
 ) -> None:
     """Train a classifier. Run again, a stopped training goes on from its checkpoint."""
+    from preimage.models.encoder_choice import read_with_encoder
     from preimage.reports.pictures import is_sheet
 
     checkpoints = prepare_destination(output, data, is_model)
     sheet = output.with_name(f"{output.stem}.samples.png")
     if has_sheet := not is_inside(sheet, data):
         check_replaceable(sheet, is_sheet)
-    images = preimage.read(
-        data, split, size=options.parse_size(size), digits=digits, bits=bits, limit=limit, seed=seed
+    settings: dict[str, Any] = {
+        "epochs": epochs,
+        "warp": warp,
+        "charts": charts,
+        "rank": rank,
+        "dimensions": dimensions,
+        "curve": options.parse_pair(curve, float, "--curve 0.35:0.65"),
+        "clean_weight": clean_weight,
+        "scale": scale,
+        "sigma": sigma,
+        "refine_epochs": refine_epochs,
+        "latent_size": latent_size,
+        "width": width,
+    }
+    parsed = None if threat is None else preimage.Threat.parse(threat)
+    reading = {"size": options.parse_size(size), "digits": digits, "bits": bits, "limit": limit}
+    images, choice = read_with_encoder(
+        data, encoder, parsed, generator, settings, split=split, seed=seed, **reading
     )
     model = preimage.train(
         images,
-        threat,
+        parsed,
+        encoder=choice,
         generator=generator,
         seed=seed,
         preset=preset,
         checkpoints=checkpoints,
         device=device,
-        epochs=epochs,
-        warp=warp,
-        charts=charts,
-        rank=rank,
-        dimensions=dimensions,
-        curve=options.parse_pair(curve, float, "--curve 0.35:0.65"),
-        clean_weight=clean_weight,
-        refine_epochs=refine_epochs,
-        latent_size=latent_size,
-        width=width,
+        **settings,
     )
     model.save(output)
     remove_checkpoints(checkpoints)
@@ -81,6 +95,8 @@ def train(
     else:
         print(plain(f"Wrote {output}, but no sheet of samples, which would lie among the data"))
     _print_held_out(model.record["held_out"])
+    if not model.has_proofs and parsed:
+        print(f"This model proves nothing, since {parsed} asks for no radius.")
 
 
 def _print_held_out(figures: dict[str, Any] | None) -> None:
@@ -90,4 +106,6 @@ def _print_held_out(figures: dict[str, Any] | None) -> None:
     line = f"On {figures['images']:,} held-out images: accuracy {percent(figures['accuracy'])}"
     if figures["certified_accuracy"] is not None:
         line += f", proved accuracy {percent(figures['certified_accuracy'])} at {figures['threat']}"
+    if count := figures.get("certified_images"):
+        line += f" (a quick estimate, on {count} of them, with confidence {figures['confidence']})"
     print(line)

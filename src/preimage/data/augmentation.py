@@ -42,7 +42,7 @@ class Augmentation:
         if warp is None:
             # A warp is a share of each side, which along a long side would be too many pixels.
             squareness = min(images.shape[2:]) / max(images.shape[2:])
-            warp = squareness if _has_blank_border(images[chosen]) else 0.3
+            warp = squareness if has_blank_border(images[chosen]) else 0.3
         return cls(warp, mirrored, style)
 
     def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class Augmentation:
         return images
 
 
-def _has_blank_border(images: Tensor) -> bool:
+def has_blank_border(images: Tensor) -> bool:
     """A figure that floats in its frame can move; one that was scaled to fill it should not."""
     spread = images.std(0, correction=0)
     border = torch.cat([spread[:, [0, -1]].flatten(), spread[:, :, [0, -1]].flatten()])

@@ -40,10 +40,14 @@ class Data:
 
     def hold_out(self, count: int, seed: int = 0) -> tuple["Data", "Data"]:
         """The rest, and up to `count` images held out. Every class keeps an image in the rest."""
+        is_held = self.held_out(count, seed)
+        return self.take(~is_held), self.take(is_held)
+
+    def held_out(self, count: int, seed: int = 0) -> Tensor:
+        """bool `[N]`: the images that `hold_out` holds out."""
         order = stratified_order(self.labels, seed)
         held = order[self.labels.bincount()[self.labels[order]] > 1][:count]
-        is_held = torch.zeros(len(self), dtype=torch.bool).index_fill_(0, held, True)
-        return self.take(~is_held), self.take(is_held)
+        return torch.zeros(len(self), dtype=torch.bool).index_fill_(0, held, True)
 
 
 def sample_indices(labels: Tensor, count: int | None, seed: int) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from preimage.certificate import Certificate
 from preimage.data.pictures.preparation import Picture, Preparation
 from preimage.data.validation import check_images
 from preimage.errors import Error, require
@@ -39,8 +40,6 @@ class InversionClassifier(nn.Module, ABC):
 
     kind: str
     """The generator's name in a model file."""
-    confidence: float | None = None
-    """How sure a proof is: 1.0 if it is exact, and None for a model without proofs."""
     _anchor: Tensor
 
     def __init__(self, classes: Sequence[str], preparation: Preparation) -> None:
@@ -86,12 +85,19 @@ class InversionClassifier(nn.Module, ABC):
         return self._solve(x).losses
 
     def query(self, x: Tensor) -> Tensor:
-        """The image that the generator's images are compared with."""
+        """What the generator's output is compared with: an image, or its features."""
+        return x
+
+    def seen(self, x: Tensor) -> Tensor:
+        """The image that those of `invert` are to be compared with."""
         return x
 
     def forward(self, x: Tensor) -> Tensor:
         """Scores `[N, classes]` for images `[N, C, H, W]` in [0, 1]."""
-        x = self.query(self._checked(x))
+        return self.feature_scores(self.query(self._checked(x)))
+
+    def feature_scores(self, x: Tensor) -> Tensor:
+        """The scores of what `query` gives."""
         if not (x.requires_grad and torch.is_grad_enabled()):
             return -self._by_chunk(x, lambda part: [self.losses(part)])[0]
         found = self._invert(x)
@@ -148,15 +154,27 @@ class InversionClassifier(nn.Module, ABC):
     def has_proofs(self) -> bool:
         return False
 
+    @property
+    def confidence(self) -> float | None:
+        """How sure a proof is: 1.0 if it is exact, and None for a model without proofs."""
+        return None
+
     def proves(self, threat: str | Threat) -> bool:
         """Whether the model has proofs against a threat, or in a norm such as `l2`."""
         return self.has_proofs
 
-    def certify(self, x: Tensor, threat: str | Threat) -> Tensor:
+    def certificate(
+        self, x: Tensor, threat: str | Threat, labels: Tensor | None = None
+    ) -> Certificate:
         raise Error("this model is inverted by iteration, which proves nothing: use an atlas model")
 
+    def certify(self, x: Tensor, threat: str | Threat) -> Tensor:
+        """bool `[N]`: the `proved` of the `certificate` for `threat`."""
+        return self.certificate(x, Threat.parse(threat)).proved
+
     def radius(self, x: Tensor, norm: str = "l2") -> Tensor:
-        return self.certify(x, Threat.kind(norm)(0))
+        """`[N]`: the `radii` of the `certificate` for `norm`."""
+        return self.certificate(x, Threat.kind(norm).norm).radii
 
     def save(self, path: PathLike) -> None:
         """Write the model as one safetensors file, whole or not at all.

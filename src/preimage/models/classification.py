@@ -1,5 +1,6 @@
 """`classify`: labels for image files and folders, each with its proof."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from preimage.models.loader import as_model
 from preimage.runtime.files import PathLike
 from preimage.threats import Threat
 
-_BATCH_SIZE = 512
+_BATCH_SIZE, _BATCH_VALUES = 512, 2_000_000
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ def classify_each(
     files = _files(os.fspath(path) for path in given)
     preparation = model.preparation if bits is None else replace(model.preparation, bits=bits)
     prepared = prepare_each(files, preparation, kind.order if prove else None)
-    while batch := list(islice(prepared, _BATCH_SIZE)):
+    size = min(_BATCH_SIZE, max(1, _BATCH_VALUES // math.prod(preparation.shape)))
+    while batch := list(islice(prepared, size)):
         yield from _predict(model, batch, kind.norm if prove else None)
 
 
@@ -99,8 +101,10 @@ def _predict(
     readable = (pixels for _, pixels, _ in batch if not isinstance(pixels, Error))
     x = torch.from_numpy(model.preparation.stack(readable))
     scores = model.leading(x, 2)
-    radii = model.radius(x, norm).tolist() if norm else [None] * len(x)
     best, first = scores.max(1)
+    radii = (
+        model.certificate(x, norm, first).about(first).radii.tolist() if norm else [None] * len(x)
+    )
     second = scores.scatter(1, first[:, None], -torch.inf).argmax(1)
     columns = (first, second, -best, model.is_unfamiliar(x, scores))
     rows = zip(*(column.tolist() for column in columns), radii, strict=True)

@@ -39,6 +39,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         threat: str | None = None,
         *,
         image_shape: tuple[int, ...] | None = None,
+        encoder: str | None = None,
         charts: int | None = None,
         rank: int | None = None,
         dimensions: int | None = None,
@@ -48,7 +49,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     ) -> None:
         self.threat, self.image_shape, self.random_state = threat, image_shape, random_state
         self.charts, self.rank, self.dimensions = charts, rank, dimensions
-        self.epochs, self.warp = epochs, warp
+        self.encoder, self.epochs, self.warp = encoder, epochs, warp
 
     def fit(self, X: Any, y: Any) -> "Estimator":
         X, y = validate_data(self, X, y, allow_nd=True)
@@ -66,6 +67,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.model_ = train(
             Data(images, torch.from_numpy(labels).long(), names, preparation),
             self.threat,
+            encoder=self.encoder,
             seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
             progress=False,
             # Features in a row have no neighbours to be warped into.

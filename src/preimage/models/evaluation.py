@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from preimage.atlas.model import AtlasClassifier
 from preimage.data.reader import read
 from preimage.errors import Error, require
 from preimage.inversion.classifier import InversionClassifier
@@ -15,7 +14,7 @@ from preimage.runtime.files import PathLike
 from preimage.runtime.progress import track
 from preimage.threats import Threat
 
-_BATCH_SIZE = 1000
+_BATCH_SIZE, _BATCH_VALUES = 1000, 3_100_000
 _CURVE_POINTS = 101
 
 
@@ -26,6 +25,8 @@ class Evaluation:
     threat: str | None
     certified_accuracy: float | None
     """The share that is right and proved safe within `threat`; None without a proof."""
+    confidence: float | None
+    """Of each proof behind `certified_accuracy`: 1 for an exact one."""
     unfamiliar: float
     """The share that the model calls unfamiliar."""
     classes: list[str]
@@ -38,7 +39,9 @@ class Evaluation:
 
     def summary(self) -> dict[str, Any]:
         """The figures, ready for JSON."""
-        names = "images accuracy threat certified_accuracy unfamiliar classes curve".split()
+        names = (
+            "images accuracy threat certified_accuracy confidence unfamiliar classes curve".split()
+        )
         return {
             **{name: getattr(self, name) for name in names},
             "confusion": self.confusion.tolist(),
@@ -52,7 +55,8 @@ class Evaluation:
         if self.curve is None or self.threat is None:
             raise Error("there is no curve to plot: call evaluate with curve=True")
         threat = Threat.parse(self.threat)
-        lines = {"proved (a lower bound)": self.curve}
+        sure = "a lower bound" if self.confidence == 1 else f"confidence {self.confidence}"
+        lines = {f"proved ({sure})": self.curve}
         save_figure(accuracy_figure(lines, threat.norm, threat.radius, self.images), path)
 
 
@@ -82,21 +86,24 @@ def evaluate(
     model = as_model(model)
     named = threat or model.record.get("threat")
     parsed = Threat.parse(named) if named else None
-    provable = (
-        parsed if isinstance(model, AtlasClassifier) and parsed and model.proves(parsed) else None
-    )
+    provable = parsed if parsed and model.proves(parsed) else None
     require(provable or not curve, f"this model has no proved radii to plot for {named}")
     data = read(data, like=model)
     require(len(data), "there are no images to evaluate")
 
     scores, certified, radii = [], [], []
     with torch.no_grad():
-        for x in track(data.images.split(_BATCH_SIZE), "evaluate", show=progress):
+        size = max(1, _BATCH_VALUES // max(data.images[0].numel(), _BATCH_VALUES // _BATCH_SIZE))
+        for x in track(data.images.split(size), "evaluate", show=progress):
             scores.append(model(x).cpu())
+            answers = scores[-1].argmax(1)
             if provable:
-                certified.append(model.certify(x, provable).cpu())
+                proof = model.certificate(x, provable, answers).about(answers)
+                certified.append(proof.proved.cpu())
             if provable and curve:
-                radii.append(model.radius(x, provable.norm).cpu())
+                radii.append(
+                    model.certificate(x, provable.norm, answers).about(answers).radii.cpu()
+                )
     all_scores = torch.cat(scores)
     predictions = all_scores.argmax(1)
     labels, count = data.labels.cpu(), len(model.classes)
@@ -106,6 +113,7 @@ def evaluate(
         accuracy=_share(is_right),
         threat=str(parsed) if parsed else None,
         certified_accuracy=_share(is_right & torch.cat(certified)) if provable else None,
+        confidence=model.confidence if provable else None,
         unfamiliar=_share(model.is_unfamiliar(data.images.cpu(), all_scores)),
         classes=list(model.classes),
         confusion=pairs.bincount(minlength=count * count).view(count, count),

@@ -62,7 +62,7 @@ def explain(
         unfamiliar=bool(model.is_unfamiliar(x, -found.losses)),
         classes=list(model.classes),
         losses=found.losses[0].cpu(),
-        seen=model.query(x)[0].cpu(),
+        seen=model.seen(x)[0].cpu(),
         images=found.images[0].cpu(),
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from preimage.atlas.model import AtlasClassifier
+from preimage.atlas.smoothed import SmoothedAtlas
 from preimage.data.pictures.preparation import Preparation
 from preimage.errors import Error, first_line, require
 from preimage.gan.model import GanClassifier
@@ -18,7 +19,7 @@ from preimage.runtime.kernels import parse_device
 from preimage.runtime.model_file import read_model
 
 _KINDS: dict[str, type[AtlasClassifier | GanClassifier]] = {
-    kind.kind: kind for kind in (AtlasClassifier, GanClassifier)
+    kind.kind: kind for kind in (AtlasClassifier, SmoothedAtlas, GanClassifier)
 }
 
 

@@ -1,7 +1,9 @@
 """`export`: an atlas model as one ONNX file."""
 
+import copy
 import json
 import logging
+import math
 import warnings
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 
 import preimage
 from preimage.atlas.model import AtlasClassifier
+from preimage.atlas.smoothed import SmoothedAtlas
 from preimage.errors import Error, needing, require
 from preimage.inversion.classifier import InversionClassifier
 from preimage.models.loader import as_model
@@ -26,11 +29,25 @@ class _Graph(nn.Module):
     def __init__(self, model: AtlasClassifier) -> None:
         super().__init__()
         # As plain functions, they leave the file with only the weights that they use.
-        self.query, self.losses, self.is_unfamiliar = model.query, model.losses, model.is_unfamiliar
+        self.losses, self.is_unfamiliar, self.encoder = (
+            model.losses,
+            model.is_unfamiliar,
+            model.encoder,
+        )
+        self.vote = model.vote if isinstance(model, SmoothedAtlas) else None
+        self.limit = math.inf if model.unfamiliar_above is None else model.unfamiliar_above
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        scores = -self.losses(self.query(images))
-        return scores, scores.argmax(1), self.is_unfamiliar(images, scores)
+        if self.vote is None:
+            scores = -self.losses(self.encoder(images))
+            return scores, scores.argmax(1), self.is_unfamiliar(images, scores)
+        # The first copy has no noise, and tells whether the image is familiar.
+        copies = images[:, None].expand(-1, 1 + self.vote.draws, -1, -1, -1)
+        sigmas = torch.tensor([0] + [self.vote.sigma] * self.vote.draws).view(-1, 1, 1, 1)
+        features = self.encoder((copies + sigmas * torch.randn_like(copies)).flatten(0, 1))
+        losses = self.losses(features).unflatten(0, (-1, len(sigmas)))
+        scores = self.vote.tally(-losses[:, 1:])
+        return scores, scores.argmax(1), losses[:, 0].amin(1) > self.limit
 
 
 def export(model: InversionClassifier | PathLike, path: PathLike) -> None:
@@ -52,11 +69,11 @@ def export(model: InversionClassifier | PathLike, path: PathLike) -> None:
         import onnx
         import onnxscript  # noqa: F401
     check_writable(path, [model], is_onnx_export)
-    tensors = {name: weight.float().cpu() for name, weight in source.state_dict().items()}
-    atlas = AtlasClassifier(tensors, source.encoder, source.classes, source.preparation)
-    atlas.unfamiliar_above = source.unfamiliar_above
+    atlas = copy.deepcopy(source).to("cpu", torch.float32)
     example = torch.zeros(2, *atlas.input_shape)
-    atlas(example)  # What the charts cache must be computed now, to be stored as constants.
+    atlas.losses(
+        atlas.query(example)
+    )  # What the charts cache must be computed now, to be stored as constants.
 
     with ExitStack() as quiet:
         quiet.enter_context(warnings.catch_warnings(action="ignore"))

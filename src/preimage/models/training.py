@@ -1,13 +1,19 @@
 """`train`: from labelled images to a classifier that has been measured on held-out ones."""
 
+import sys
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from preimage.atlas.model import AtlasClassifier
 from preimage.atlas.proofs import PROVERS
 from preimage.atlas.settings import AtlasSettings
+from preimage.atlas.smoothed import SmoothedAtlas
+from preimage.atlas.training.orthogonal_trainer import train_orthogonal
+from preimage.atlas.training.pretrained_trainer import PretrainedTrainer
 from preimage.atlas.training.trainer import train_atlas
 from preimage.data.dataset import Data, digest
 from preimage.data.reader import read
@@ -18,9 +24,11 @@ from preimage.gan.settings import PRESETS, GanSettings
 from preimage.gan.training import train_gan
 from preimage.inversion.classifier import InversionClassifier
 from preimage.models.calibration import fit_temperature
+from preimage.models.encoder_choice import ORTHOGONAL, EncoderChoice, advice, read_with_encoder
 from preimage.models.evaluation import evaluate
 from preimage.runtime.files import PathLike
 from preimage.runtime.kernels import parse_device
+from preimage.runtime.seeds import seeded
 from preimage.runtime.training_loop import Run
 from preimage.threats import Threat
 
@@ -28,12 +36,14 @@ _MAX_HELD_OUT = 3000
 _FAMILIAR_SHARE = 0.995
 # Below this many images, each one counts: the atlas is trained again with the held-out ones.
 _REFIT_BELOW = 10_000
+_SMOOTHED_IMAGES, _SMOOTHED_DRAWS = 25, 120
 
 
 def train(
     data: Any,
     threat: str | Threat | None = None,
     *,
+    encoder: str | EncoderChoice | None = None,
     generator: str = "atlas",
     seed: int = 0,
     preset: str = "default",
@@ -45,13 +55,14 @@ def train(
     """Train a classifier.
 
     Args:
-        data: Anything that `read` takes.
+        data: Anything that `read` takes. `Data` keeps the size that it was read at.
         threat: What an atlas is trained to be proved safe within; by default an L2 margin.
+        encoder: `pixels`, `orthogonal` or `hf:NAME`. By default it is chosen from the data.
         generator: `atlas` or `gan`.
         seed: Of every random choice.
         preset: A GAN's starting settings, `default` or `paper`.
         checkpoints: A folder, from which a stopped run goes on when it is called again.
-        progress: Whether to show a progress bar.
+        progress: Whether to show a progress bar, the choice of encoder, and any advice.
         device: Where to train.
         settings: Fields of `AtlasSettings` or `GanSettings`.
 
@@ -61,15 +72,8 @@ def train(
     Raises:
         Error: The data or a setting is not valid, or the generator cannot train for the threat.
     """
-    data = read(data)
-    data = replace(data, images=data.images.detach(), labels=data.labels.cpu())
-    check_images(data.images)
-    require(len(data.classes) >= 2, f"training needs 2 classes or more, not {list(data.classes)}")
-    empty = (data.labels.bincount(minlength=len(data.classes)) == 0).nonzero()[:, 0].tolist()
-    require(not empty, f"there is no training image of {[data.classes[i] for i in empty[:10]]}")
     chosen = _settings(generator, preset, settings)
     parsed = None if threat is None else Threat.parse(threat)
-    require(not parsed or parsed.radius > 0, "to train for a threat, its radius must be above 0")
     require(not parsed or generator == "atlas", "only the atlas generator trains for a threat")
     trainable = [kind for kind, prover in PROVERS.items() if prover.is_trainable]
     require(
@@ -77,31 +81,69 @@ def train(
         f"an atlas cannot be trained for {parsed}: train for "
         f"{' or '.join(kind.norm for kind in trainable)}, then evaluate at {parsed}",
     )
+    if isinstance(encoder, EncoderChoice):
+        data, choice = read(data), encoder
+    else:
+        data, choice = read_with_encoder(data, encoder, parsed, generator, settings)
+    data = replace(data, images=check_images(data.images.detach()), labels=data.labels.cpu())
+    require(len(data.classes) >= 2, f"training needs 2 classes or more, not {list(data.classes)}")
+    empty = (data.labels.bincount(minlength=len(data.classes)) == 0).nonzero()[:, 0].tolist()
+    require(not empty, f"there is no training image of {[data.classes[i] for i in empty[:10]]}")
     where, folder = parse_device(device), None if checkpoints is None else Path(checkpoints)
+    if isinstance(chosen, AtlasSettings):
+        choice.check(parsed, chosen)
+        if progress:
+            print(f"The encoder is {choice.name}, since {choice.reason}.", file=sys.stderr)
+
+    def prepared(part: Data) -> tuple[Data, Run]:
+        run = Run(seed, digest(part.images, part.labels), folder, progress=progress)
+        return replace(
+            part, images=part.images.float().to(where), labels=part.labels.to(where)
+        ), run
 
     def fit_to(part: Data) -> InversionClassifier:
-        run = Run(seed, digest(part.images, part.labels), folder, progress=progress)
-        part = replace(part, images=part.images.float().to(where), labels=part.labels.to(where))
+        part, run = prepared(part)
         model: InversionClassifier
-        with torch.inference_mode(False), torch.autocast(where.type, enabled=False):
-            if isinstance(chosen, AtlasSettings):
-                model = train_atlas(part, parsed, chosen, run)
-            else:
-                model = GanClassifier(chosen, part.classes, part.preparation)
-                networks = train_gan(part.images, part.labels, len(part.classes), chosen, run)
-                model.generator, model.encoder = networks
-                model.record = {"settings": asdict(chosen), "threat": None}
-            # Float16 halves the file. Rounding now makes the saved model the measured one.
-            model.load_state_dict({name: w.half() for name, w in model.state_dict().items()})
-            return model.requires_grad_(False).to(where).eval()
+        if isinstance(chosen, AtlasSettings):
+            trainer = train_orthogonal if choice.name == ORTHOGONAL else train_atlas
+            model = trainer(part, parsed, chosen, run)
+        else:
+            model = GanClassifier(chosen, part.classes, part.preparation)
+            networks = train_gan(part.images, part.labels, len(part.classes), chosen, run)
+            model.generator, model.encoder = networks
+            model.record = {"settings": asdict(chosen), "threat": None}
+        # Float16 halves the file. Rounding now makes the saved model the measured one.
+        model.load_state_dict({name: w.half() for name, w in model.state_dict().items()})
+        return model.requires_grad_(False).to(where).eval()
 
-    rest, held_out = data.hold_out(min(_MAX_HELD_OUT, max(1, len(data) // 6)), seed)
-    model = fit_to(rest)
-    record, limit = _measure(model, held_out) if len(held_out) else ({"held_out": None}, None)
-    if generator == "atlas" and len(data) < _REFIT_BELOW and len(held_out):
-        model = fit_to(data)
-    model.unfamiliar_above = limit
-    model.record.update(record, seed=seed, images=len(data))
+    is_held = data.held_out(min(_MAX_HELD_OUT, max(1, len(data) // 6)), seed)
+    held_out, found = data.take(is_held), None
+    model: InversionClassifier
+    with torch.inference_mode(False), torch.autocast(where.type, enabled=False):
+        if isinstance(chosen, AtlasSettings) and choice.is_pretrained:
+            placed, run = prepared(data)
+            trainer = PretrainedTrainer(choice.name, placed, parsed, chosen, run)
+            if len(held_out):
+                first = trainer.fit((~is_held).nonzero()[:, 0].to(where))
+                scores, novelty = trainer.measure(first, is_held.nonzero()[:, 0].to(where))
+                found = _Measures(
+                    scores.cpu(), novelty.cpu(), _sample_proofs(first, held_out, seed)
+                )
+            model = trainer.fit(torch.arange(len(data), device=where))
+        else:
+            model = fit_to(data.take(~is_held))
+            found = _measure(model, held_out) if len(held_out) else None
+            if generator == "atlas" and len(data) < _REFIT_BELOW and found:
+                model = fit_to(data)
+    model.record.update(held_out=None, seed=seed, images=len(data))
+    if found:
+        _record(model, found, held_out.labels)
+    if generator == "atlas":
+        model.record["encoder"] = asdict(choice)
+        figures, aim = model.record["held_out"], Threat.parse(model.record["threat"])
+        model.record["advice"] = figures and advice(choice, data, aim, figures["accuracy"])
+        if progress and model.record["advice"]:
+            print(model.record["advice"], file=sys.stderr)
     return model
 
 
@@ -118,17 +160,44 @@ def _settings(generator: str, preset: str, given: dict[str, Any]) -> AtlasSettin
     return replace(presets[preset], **given)
 
 
-def _measure(model: InversionClassifier, held_out: Data) -> tuple[dict[str, Any], float]:
-    """What held-out images show, and the novelty above which an image is unfamiliar."""
+class _Measures(NamedTuple):
+    """Of held-out images."""
+
+    scores: Tensor
+    novelty: Tensor
+    proofs: dict[str, Any]
+
+
+def _measure(model: InversionClassifier, held_out: Data) -> _Measures:
     result = evaluate(model, held_out)
-    figures = {
-        "images": len(held_out),
-        "accuracy": result.accuracy,
-        "threat": result.threat,
-        "certified_accuracy": result.certified_accuracy,
-    }
-    # A few images understate the tail, so the limit moves out by what they cannot show.
     novelty = model.novelty(held_out.images.cpu().float(), result.scores)
-    limit = novelty.quantile(_FAMILIAR_SHARE, interpolation="higher")
-    record = {"held_out": figures, "temperature": fit_temperature(result.scores, held_out.labels)}
-    return record, float(limit) * (1 + 5 / len(held_out)) + 1e-3
+    return _Measures(result.scores, novelty, {"certified_accuracy": result.certified_accuracy})
+
+
+def _sample_proofs(model: AtlasClassifier, held_out: Data, seed: int) -> dict[str, Any]:
+    """Proofs by smoothing are slow, so a few images get a few draws."""
+    if not isinstance(model, SmoothedAtlas):
+        return {"certified_accuracy": None}
+    sample, threat = held_out.sample(_SMOOTHED_IMAGES, seed), model.record["threat"]
+    x, labels = sample.images.float().to(model.device), sample.labels.to(model.device)
+    with seeded(seed, "held out"):
+        vote = replace(model.vote, max_draws=_SMOOTHED_DRAWS)
+        # The true class needs no draws to be chosen.
+        proved = vote.certificate(model.plain_scores, x, threat, labels).proved
+    return {"certified_accuracy": int(proved.sum()) / len(x), "certified_images": len(x)}
+
+
+def _record(model: InversionClassifier, found: _Measures, labels: Tensor) -> None:
+    """Note the figures, and the novelty above which an image is unfamiliar."""
+    count = len(labels)
+    model.record["held_out"] = {
+        "images": count,
+        "accuracy": int((found.scores.argmax(1) == labels).sum()) / count,
+        "threat": model.record["threat"],
+        "confidence": model.confidence,
+        **found.proofs,
+    }
+    model.record["temperature"] = fit_temperature(found.scores, labels)
+    # A few images understate the tail, so the limit moves out by what they cannot show.
+    limit = found.novelty.quantile(_FAMILIAR_SHARE, interpolation="higher")
+    model.unfamiliar_above = float(limit) * (1 + 5 / count) + 1e-3

@@ -88,14 +88,17 @@ def adam(
     return torch.optim.Adam(parameters, rate, betas, fused=True)
 
 
+def set_rate(optimizer: Optimizer, factor: float) -> None:
+    """Make each rate `factor` times what it first was."""
+    for group in optimizer.param_groups:
+        group["lr"] = group.setdefault("peak_lr", group["lr"]) * factor
+
+
 def descend(optimizer: Optimizer, loss: Tensor, rate_factor: float = 1.0) -> Tensor:
     """One update of the optimizer's own parameters, at `rate_factor` times their first rate."""
-    parameters = []
-    for group in optimizer.param_groups:
-        group["lr"] = group.setdefault("peak_lr", group["lr"]) * rate_factor
-        parameters += group["params"]
+    set_rate(optimizer, rate_factor)
     optimizer.zero_grad()
-    loss.backward(inputs=parameters)
+    loss.backward(inputs=[p for group in optimizer.param_groups for p in group["params"]])
     optimizer.step()
     return loss.detach()
 

@@ -66,7 +66,7 @@ def load_pretrained(source: PathLike, *, with_head: bool) -> Pretrained:
     """
     repository, _, revision = os.fspath(source).removeprefix(PREFIX).partition("@")
     local = _local_folder(source)
-    with _quiet(), torch.inference_mode(False):
+    with quiet(), torch.inference_mode(False):
         folder = local or _fetch(repository, revision or None, _CONFIGURATION)
         try:
             _check_configuration(folder, with_head)
@@ -80,7 +80,7 @@ def load_pretrained(source: PathLike, *, with_head: bool) -> Pretrained:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     from transformers.utils import logging
 
     level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -1,6 +1,7 @@
 """The tone curve that every pixel passes through before it meets the charts."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -14,7 +15,7 @@ class ToneCurve(Encoder):
 
     low: float = 0.0
     high: float = 1.0
-    is_pixelwise = True
+    kind, is_pixelwise = "pixels", True
 
     def __post_init__(self) -> None:
         require(
@@ -23,7 +24,7 @@ class ToneCurve(Encoder):
         )
 
     @property
-    def slope(self) -> float:
+    def slope(self) -> float:  # type: ignore[override]
         return 1 / (self.high - self.low)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -32,3 +33,13 @@ class ToneCurve(Encoder):
     def box(self, x: Tensor, radius: Tensor | float) -> tuple[Tensor, Tensor]:
         low, high = self((x - radius).clamp(min=0)), self((x + radius).clamp(max=1))
         return (low + high) / 2, (high - low) / 2
+
+    def images(self, features: Tensor, labels: Tensor, start: Tensor | None) -> Tensor:
+        return features
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return asdict(self), {}
+
+    @classmethod
+    def restore(cls, settings: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        return cls(**settings)

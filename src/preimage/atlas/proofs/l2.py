@@ -17,6 +17,8 @@ _CONVEXITY = 0.02
 
 class L2Prover(Prover):
     is_trainable, first_goal = True, None
+    room = 0.0
+    """How far a feature may stray from [0, 1]."""
 
     def prepare(self, x: Tensor) -> None:
         self.largest, self.stretch = self.pixels.shape[1] ** 0.5, self.encoder.slope
@@ -27,22 +29,43 @@ class L2Prover(Prover):
         return screen, screen.radii(refined=384 if search else 32)
 
     def holds(self, pairs: Pairs, goal: Tensor, search: bool) -> Tensor:
-        return _reach(pairs, goal, goal, _STAGES[:-1] if search else _STAGES, False) >= goal
+        stages = _STAGES[:-1] if search else _STAGES
+        return _reach(pairs, self.room, goal, goal, stages, False) >= goal
 
     def largest_radius(self, pairs: Pairs, quick: Tensor, goal: Tensor) -> Tensor:
         start = torch.minimum(quick.clamp(min=0.05), goal)
-        return torch.maximum(_reach(pairs, goal, start, _SEARCH_STAGES, True), quick)
+        return torch.maximum(_reach(pairs, self.room, goal, start, _SEARCH_STAGES, True), quick)
+
+
+class FeatureL2Prover(L2Prover):
+    """The same over a whole ball, for features that no range confines."""
+
+    room, first_goal = torch.inf, 0.02  # type: ignore[assignment]
+
+    def prepare(self, x: Tensor) -> None:
+        self.stretch = self.encoder.slope
+        self.largest = x.shape[1:].numel() ** 0.5 * self.stretch
+
+    def screen(self, rows: slice, goal: Tensor, search: bool) -> tuple[Screen, Tensor]:
+        screen, radii = super().screen(rows, goal, search)
+        # The screen has paid for rounding only as far as `goal`.
+        return screen, radii.where(radii.isinf(), radii.minimum(goal[:, None]))
 
 
 def _reach(
-    pairs: Pairs, goal: Tensor, trial: Tensor, stages: Sequence[tuple[int, int]], moves: bool
+    pairs: Pairs,
+    room: float,
+    goal: Tensor,
+    trial: Tensor,
+    stages: Sequence[tuple[int, int]],
+    moves: bool,
 ) -> Tensor:
     proved = torch.zeros_like(goal)
     change = torch.zeros_like(pairs.pixels)
     left = torch.arange(len(pairs), device=goal.device)
     for index, (own_count, rounds) in enumerate(stages):
         limit = goal[left] if moves else None
-        found, change, trial = _search(pairs, change, trial, limit, own_count, rounds)
+        found, change, trial = _search(pairs, room, change, trial, limit, own_count, rounds)
         proved[left] = torch.maximum(proved[left], found)
         kept = (proved[left] < goal[left]).nonzero()[:, 0]
         if len(kept) and not moves and index == len(stages) - 2:
@@ -54,11 +77,17 @@ def _reach(
 
 
 def _search(
-    pairs: Pairs, change: Tensor, trial: Tensor, goal: Tensor | None, own_count: int, rounds: int
+    pairs: Pairs,
+    room: float,
+    change: Tensor,
+    trial: Tensor,
+    goal: Tensor | None,
+    own_count: int,
+    rounds: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The radius proved, the worst change found, and the trial radius, which moves up to `goal`."""
     charts, pair_margins = pairs.charts, pairs.pair_margins(own_count)
-    low, high = -pairs.pixels, 1 - pairs.pixels
+    low, high = -room - pairs.pixels, 1 + room - pairs.pixels
     curvature = charts.curvature[pairs.rival]
     damping = 0.5 * charts.curvature[pairs.own[:, :1]]
     origin = pairs.pixels - charts.mean

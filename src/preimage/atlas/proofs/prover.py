@@ -64,7 +64,7 @@ class Prover(ABC):
         self.charts, self.encoder, self.pixels = charts, encoder, encoder(x).flatten(1)
         self.prepare(x)
         # Covers the rounding of the radius, of x + δ, and of the encoder.
-        self.slack = 4 * UNIT_ROUNDOFF * self.largest * self.stretch
+        self.slack = 4 * UNIT_ROUNDOFF * self.largest * self.stretch + 2 * encoder.rounding
 
     @abstractmethod
     def prepare(self, x: Tensor) -> None:

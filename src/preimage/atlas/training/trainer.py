@@ -3,15 +3,15 @@
 from dataclasses import asdict, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from preimage.atlas.charts import Charts, limit_sigma, orthonormal
 from preimage.atlas.encoders.tone_curve import ToneCurve
 from preimage.atlas.model import AtlasClassifier
 from preimage.atlas.settings import AtlasSettings
 from preimage.atlas.training import defaults
 from preimage.atlas.training.initialisation import POOLING_CLASSES
 from preimage.atlas.training.loss import training_losses
+from preimage.atlas.training.weights import ChartWeights
 from preimage.data.augmentation import FINE, Augmentation
 from preimage.data.dataset import Data
 from preimage.runtime.seeds import seeded
@@ -24,33 +24,6 @@ _EPOCHS, _OVERLAPPING_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 15, 12, 200, 3500
 _BALL_INVERSION, _BOX_INVERSION = 0.05, 0.02
 _MNIST_VARIANCE = 52.0
 _DROPOUT = 0.2
-_STEPS_BETWEEN_CONSTRAINTS = 10
-
-
-class _Weights(nn.Module):
-    steps: Tensor
-
-    def __init__(self, start: Charts) -> None:
-        super().__init__()
-        self.classes, self.mean = start.classes, start.mean
-        self.centres, self.directions = nn.Parameter(start.centres), nn.Parameter(start.directions)
-        self.basis = None if start.basis is None else nn.Parameter(start.basis)
-        self.register_buffer("steps", torch.tensor(0))
-
-    def charts(self) -> Charts:
-        basis = None if self.basis is None else orthonormal(self.basis)
-        return Charts(self.classes, self.mean, basis, self.centres, self.directions)
-
-    @torch.no_grad()
-    def constrain(self) -> None:
-        """Every few steps, bring the weights back to σ < 1 and an orthonormal basis."""
-        self.steps += 1
-        if self.steps % _STEPS_BETWEEN_CONSTRAINTS:
-            return
-        rotation, rows = limit_sigma(self.directions)
-        self.directions.copy_(rotation @ rows)
-        if self.basis is not None:
-            self.basis.copy_(orthonormal(self.basis))
 
 
 def train_atlas(
@@ -76,7 +49,7 @@ def train_atlas(
     if given.epochs is None:
         steps = min(max(steps, _LEAST_STEPS), _MOST_STEPS)
 
-    weights = _Weights(start)
+    weights = ChartWeights(start)
     variance = (curve(probe) - start.mean).square().sum(1).mean()
     spread = float(variance / _MNIST_VARIANCE) ** 0.5
     aim = defaults.training_threat(threat, float(variance.sqrt()))
@@ -104,19 +77,16 @@ def train_atlas(
 
     sizes = {"examples": len(images), "batch_size": BATCH_SIZE, "steps": steps}
     fit("atlas", step, weights, [optimizer], **sizes, run=run.including(given, threat))
-    with torch.no_grad():
-        charts = weights.charts().orthogonalised()
     settings = replace(
         given,
-        charts=charts.per_class,
-        rank=charts.rank,
-        dimensions=charts.centres.shape[1],
+        charts=start.per_class,
+        rank=start.rank,
+        dimensions=start.centres.shape[1],
         curve=(curve.low, curve.high),
         epochs=steps / steps_for(1, len(images), BATCH_SIZE),
         warp=augmentation.warp,
         clean_weight=clean_weight,
     )
-    tensors = {name: part.detach() for name, part in vars(charts).items() if torch.is_tensor(part)}
-    model = AtlasClassifier(tensors, curve, data.classes, data.preparation)
+    model = AtlasClassifier(weights.finished(), curve, data.classes, data.preparation)
     model.record = {"settings": asdict(settings), "threat": str(threat)}
     return model
