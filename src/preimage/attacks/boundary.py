@@ -4,6 +4,7 @@ It is of the family of HopSkipJump (Chen et al., 2020) and GeoDA (Rahmati et al.
 the boundary's normal, step towards the closest point that this implies, and bisect back.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -20,7 +21,9 @@ Normal = Callable[[Tensor, Tensor], Tensor]
 
 QUERIES_A_STEP = 9
 _SAMPLE_VALUES = 4_000_000
-_FINEST_NOISE = 32
+# Classifiers respond most to broad patterns, of which there are fewer to try.
+_NOISE_VALUES = (200, 800, 800, 800, 3000)
+REACH = 3
 
 
 def bisect(
@@ -32,6 +35,23 @@ def bisect(
         is_wrong = per_image(fools(middle, rows), middle)
         right, wrong = right.where(is_wrong, middle), middle.where(is_wrong, wrong)
     return right, wrong
+
+
+def beyond(fools: Oracle, x: Tensor, points: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each change fools the model once it is up to `REACH` times as long, and if it does."""
+    ends = x.lerp(points, REACH).clamp(0, 1)
+    is_found = fools(ends, rows)
+    ends[is_found] = bisect(fools, points[is_found], ends[is_found], rows[is_found], 4)[1]
+    return ends, is_found
+
+
+def broad_noise(like: Tensor) -> Tensor:
+    """Gaussian noise of that shape `[N, C, H, W]`, drawn on a grid of a random fineness."""
+    count, channels, *sides = like.shape
+    values = _NOISE_VALUES[int(torch.randint(len(_NOISE_VALUES), ()))]
+    fineness = min(1, (values / like[0].numel()) ** 0.5)
+    noise = like.new_empty(count, channels, *(math.ceil(fineness * side) for side in sides))
+    return functional.interpolate(noise.normal_(), sides, mode="bilinear")
 
 
 def walk(
@@ -85,12 +105,12 @@ class SampledNormal:
         return torch.cat(list(map(self._estimate, points.split(size), rows.split(size))))
 
     def _estimate(self, points: Tensor, rows: Tensor) -> Tensor:
-        change, (count, channels, *sides) = points - self.x[rows], points.shape
-        # Classifiers respond most to broad patterns, of which there are fewer to try.
-        coarseness = int(torch.randint(1, 4, ()))
-        grid = [max(min(side, _FINEST_NOISE) // coarseness, min(side, 8)) for side in sides]
-        noise = points.new_empty(count * self.samples, channels, *grid).normal_()
-        noise = functional.interpolate(noise, sides, mode="bilinear").unflatten(0, (count, -1))
+        change, count = points - self.x[rows], len(points)
+        noise = broad_noise(points[:1].expand(count * self.samples, -1, -1, -1))
+        # The pixels that matter lie near those that have been changed.
+        nearby = functional.avg_pool2d(change.square(), 5, 1, 2).sqrt()
+        nearby /= nearby.amax((1, 2, 3), True).clamp(min=1e-12)
+        noise = noise.unflatten(0, (count, -1)).mul_((nearby + 0.05).sqrt()[:, None])
         length = 0.4 * change.flatten(1).norm(dim=1) / noise[:, 0].flatten(1).norm(dim=1)
         centres = points + per_image(self.depth[rows], points) * change
         tried = noise.mul_(per_image(length, noise)).add_(centres[:, None]).clamp_(0, 1)

@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from preimage.attacks.gradient import climb, pgd
-from preimage.attacks.losses import margin
+from preimage.attacks.boundary import REACH, beyond, broad_noise
+from preimage.attacks.gradient import climb, margin_pgd
+from preimage.attacks.losses import leads
 from preimage.runtime.kernels import low_precision
 from preimage.runtime.training_loop import Run, adam, descend, fit, steps_for
 from preimage.targets.calls import Model, checked, scores_of, with_gradients
 from preimage.targets.criterion import is_right
-from preimage.threats import Threat
+from preimage.threats import Threat, per_image
+from preimage.threats.l2 import unit
 
 _BATCH_SIZE = 128
 _MOST_QUERY_VALUES = 40_000_000
+_MOST_TRIES, _MOST_LESSONS = 100, 2000
+_TRANSFER: dict[str, Any] = {"steps": 12, "confidence": None}
 
 
 def small_network(shape: torch.Size, classes: int) -> nn.Module:
@@ -33,13 +38,15 @@ def small_network(shape: torch.Size, classes: int) -> nn.Module:
     )
 
 
-def _imitate(network: nn.Module, images: Tensor, labels: Tensor, steps: int) -> None:
-    optimizer = adam(network.parameters(), 1e-3, (0.9, 0.999))
+def _imitate(
+    network: nn.Module, images: Tensor, labels: Tensor, steps: int, rate: float = 1e-3
+) -> None:
+    optimizer = adam(network.parameters(), rate, (0.9, 0.999))
 
-    def step(batch: Tensor, _: float) -> Tensor:
+    def step(batch: Tensor, progress: float) -> Tensor:
         with low_precision(images.device):
             loss = functional.cross_entropy(network(images[batch]), labels[batch])
-        return descend(optimizer, loss)
+        return descend(optimizer, loss, 1 - progress * decay)
 
     run = Run(seed=int(torch.randint(2**31, ())))
     sizes = {"examples": len(images), "batch_size": _BATCH_SIZE, "steps": steps}
@@ -95,38 +102,76 @@ def substitute(
 ) -> Tensor:
     """Attack a substitute that `train_substitute` makes from `seeds`, which default to x.
 
-    Each of `retries` asks the model about the failed candidates and their surroundings, teaches
-    the substitute the answers, and attacks it again. In all it asks about `queries` images.
+    Each of `retries` asks the model where the failed candidates would have crossed its boundary,
+    teaches the substitute the answers, and attacks it again. In all it asks about `queries` images.
+    An image that never breaks yields the candidate that came nearest.
     """
     x, y, threat = checked(x, y, threat)
     if not len(x):
         return x
     seeds = x if seeds is None else seeds.to(x)
-    rounds = int(max(1, min(4 if retries else 6, math.log2(1 + queries / 4 / len(seeds)))))
+    rounds = 1 if retries else int(max(1, min(6, math.log2(1 + queries / len(seeds)))))
     network = train_substitute(model, seeds, network=network, rounds=rounds)
-    each_retry = (queries - 2**rounds * len(seeds)) / max(retries, 1) - len(x)
+    each_retry = (queries - 2**rounds * len(seeds)) / (retries + 1)
+    lessons = int(max(1, min(_MOST_LESSONS, _MOST_QUERY_VALUES // (10 * x[0].numel()), each_retry)))
     found, left = x.clone(), torch.arange(len(x), device=x.device)
     images = seeds.clone()
     labels = scores_of(model, images, len(x)).argmax(1)
-    for retry in range(retries + 1):
-        found[left] = pgd(
-            network, x[left], y[left], threat, steps=20, loss=margin, decay=True, confidence=None
-        )
-        left = left[is_right(scores_of(model, found[left]).argmax(1), y[left])]
-        if not len(left) or retry == retries or each_retry < 1:
-            break
-        count = max(len(left), min(2000, _MOST_QUERY_VALUES // (10 * x[0].numel())))
-        count = int(min(count, each_retry))
-        near = left[torch.arange(count) % len(left)]
-        # Points near the model's boundary teach the most, so the queries reach out to find it.
-        reach = 3 * torch.rand(count, 1, 1, 1, device=x.device)
-        others = seeds[torch.randint(len(seeds), (count,))]
-        asked = x[near] + reach * (found[near] - x[near])
-        asked = threat.random_edge(asked.lerp(others, 0.6 * torch.rand_like(reach)).clamp(0, 1))
-        images = torch.cat([images, asked])[-10 * count :]
-        labels = torch.cat([labels, scores_of(model, asked, max(len(x), 64)).argmax(1)])[
-            -10 * count :
-        ]
+    least = x.new_full((len(x),), torch.inf)
+
+    def fools(points: Tensor, rows: Tensor) -> Tensor:
+        nonlocal images, labels
+        answers = scores_of(model, points, max(len(x), 64)).argmax(1)
+        most = min(5 * _MOST_LESSONS, _MOST_QUERY_VALUES // x[0].numel())
+        images, labels = torch.cat([images, points])[-most:], torch.cat([labels, answers])[-most:]
+        return ~is_right(answers, y[rows])
+
+    def learn(points: Tensor, rows: Tensor, lengths: Tensor, steps: int) -> None:
+        noise = torch.cat([unit(broad_noise(part)) for part in points.chunk(8)])
+        fools((points + per_image(lengths, x) * noise).clamp(0, 1), rows)
         with with_gradients():
-            _imitate(network, images.clone(), labels.clone(), steps=100)
+            _imitate(network, images.clone(), labels.clone(), steps, decay=True)
+
+    def jittered(points: Tensor) -> Tensor:
+        # Noise keeps the attack off those features that only the substitute has.
+        return network(points + threat.random_point(points.detach()) - points.detach())
+
+    if retries:
+        first, second = seeds[torch.randint(len(seeds), (2, lessons))]
+        shares, lengths = x.new_empty(2, lessons).uniform_()
+        lengths *= 0.3 * (first - second).flatten(1).norm(dim=1)
+        learn(first.lerp(second, per_image(shares, x)), left[:1].expand(lessons), lengths, 200)
+    for retry in range(retries + 1):
+        ahead = leads(scores_of(network, x[left]), y[left])
+        # Each try costs a query, and five more if it fails.
+        count = min(_MOST_TRIES, each_retry / 20) // len(left) if retries else 1
+        count = int(max(1, min(count, 9, int(ahead[0].isfinite().sum()))))
+        rows, aims = left.repeat_interleave(count), ahead.topk(count).indices.flatten()
+        tries = margin_pgd(
+            jittered,
+            x[rows],
+            y[rows],
+            threat,
+            targets=aims if count > 1 else None,
+            start=x[rows],
+            **_TRANSFER,
+        )
+        is_wrong = fools(tries, rows)
+        is_last = retry == retries or each_retry < 6 * len(rows)
+        ends, reach = tries.clone(), torch.where(is_wrong, 0, REACH + 1.0)
+        if not is_last and len(failed := (~is_wrong).nonzero()[:, 0]):
+            ends[failed], is_found = beyond(fools, x[rows[failed]], tries[failed], rows[failed])
+            sizes = [(end - x[rows])[failed].flatten(1).norm(dim=1) for end in (ends, tries)]
+            reach[failed] = (sizes[0] / sizes[1]).nan_to_num(1).where(is_found, REACH + 1.0)
+        nearest, best = reach.view(-1, count).min(1)
+        best += count * torch.arange(len(left), device=x.device)
+        is_better = nearest < least[left]
+        found[left[is_better]], least[left[is_better]] = tries[best[is_better]], nearest[is_better]
+        is_open = least[rows] > 0
+        if is_last or not len(left := left[nearest > 0]):
+            break
+        # Points about the model's boundary teach the most.
+        count = int(max(1, min(lessons, each_retry - 6 * len(rows))))
+        near = torch.multinomial(is_open * reach.clamp(min=1) ** -3, count, replacement=True)
+        learn(ends[near], rows[near], 1.5 * (tries - x[rows])[near].flatten(1).norm(dim=1), 100)
     return found

@@ -50,7 +50,9 @@ def verdict(report: Report, classes: int, doubt: Check | None, cause: str | None
             f"{report.images:,} images got the full set of attacks. "
         )
     end = (
-        "" if report.access == "gradients" else f" The audit had only queries, for {report.access}."
+        ""
+        if report.access == "gradients"
+        else f" The audit could trust only queries, for {report.access}."
     )
     if not report.finished:
         return start + "Nothing is known about the model's robustness."

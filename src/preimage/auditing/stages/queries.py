@@ -62,11 +62,15 @@ def _square_keeps_up(search: Search, done: int) -> bool:
 
 
 def _transfer(search: Search, index: Tensor) -> Tensor:
-    queries = len(index) * search.queries_each(index, 0.4)
+    queries = len(index) * search.queries_each(index, 0.3)
     x, y, seeds = search.x[index], search.y[index], search.pool
-    return attacks.substitute(
-        search.view, x, y, search.threat, seeds=seeds, retries=12, queries=queries
+    found = attacks.substitute(
+        search.view, x, y, search.threat, seeds=seeds, retries=8, queries=queries
     )
+    # A near miss is a far better start for the search along the boundary than another image is.
+    ends, is_found = boundary.beyond(search.referee.fools, x, found, index)
+    search.referee.observe("substitute", ends[is_found], index[is_found])
+    return found
 
 
 def differences(name: str, place: int) -> Stage:
