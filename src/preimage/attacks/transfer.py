@@ -39,9 +39,9 @@ def small_network(shape: torch.Size, classes: int) -> nn.Module:
 
 
 def _imitate(
-    network: nn.Module, images: Tensor, labels: Tensor, steps: int, rate: float = 1e-3
+    network: nn.Module, images: Tensor, labels: Tensor, steps: int, decay: bool = False
 ) -> None:
-    optimizer = adam(network.parameters(), rate, (0.9, 0.999))
+    optimizer = adam(network.parameters(), 3e-3 if decay else 1e-3, (0.9, 0.999))
 
     def step(batch: Tensor, progress: float) -> Tensor:
         with low_precision(images.device):

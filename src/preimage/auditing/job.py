@@ -16,6 +16,8 @@ from preimage.targets.model_state import all_seeded
 from preimage.targets.target import Target
 from preimage.threats import Threat
 
+_LARGE_VALUES = 50_000
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -52,6 +54,11 @@ class Job:
     @property
     def effort(self) -> Effort:
         return EFFORTS[self.settings.effort]
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a pass is likely to be so slow that the audit's fixed costs matter."""
+        return self.sample[0][0].numel() > _LARGE_VALUES
 
     @property
     def threat_name(self) -> str:

@@ -77,7 +77,7 @@ class Run:
         try:
             job.target.connect(job.pool, labels, classes, job.settings.batch_size)
             with all_seeded("randomness"):
-                is_random = sanity.is_random(job.target, sanity.probe_points(job.pool[:4]))
+                is_random = sanity.is_random(job.target, _probe_points(job))
         except OutOfQueries:
             raise Error("the cap on queries is too low even to try the model: raise it") from None
         except Unavailable as failure:
@@ -95,7 +95,7 @@ class Run:
             with deadline.suspended():
                 print(announcement(estimate_seconds(job, evidence.shards), left), file=sys.stderr)
         with all_seeded("sanity"):
-            points, labels = sanity.probe_points(job.pool[:4]), self.y[self.order[: len(job.pool)]]
+            points, labels = _probe_points(job), self.y[self.order[: len(job.pool)]]
             evidence.dependence = sanity.find_dependence(target, points, job.draws)
             evidence.cause = near_chance.find_cause(target, job.pool, labels.to(job.device))
         evidence.queries = target.queries
@@ -123,3 +123,7 @@ class Run:
         with Runner(job, store, self.where, self.progress) as runner:
             for name, result in runner.run("audit", tasks):
                 evidence.add(int(name), result)
+
+
+def _probe_points(job: Job) -> Tensor:
+    return sanity.probe_points(job.pool[: 2 if job.is_large else 4])

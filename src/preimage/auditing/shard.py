@@ -19,6 +19,7 @@ from preimage.auditing.job import Job
 from preimage.auditing.least_change import Findings, least_changes
 from preimage.auditing.results.identity import boundary_probes
 from preimage.auditing.results.png_export import eight_bit
+from preimage.auditing.sampled_proofs import is_sampled, refuted, sampled_radii
 from preimage.auditing.scheduler import Scheduler
 from preimage.auditing.stages import stages_for
 from preimage.auditing.stages.gradient import adaptive_attack
@@ -65,6 +66,8 @@ def audit_shard(job: Job, number: int, images: Shard, cap: float) -> Result:
             columns |= _export(search)
         columns["proved_radii"] = _proved_radii(search, is_sure)
         is_broken = (referee.distances <= columns["proved_radii"]) & (referee.distances > 0)
+        if is_sampled(target):
+            is_broken = refuted(target, referee, is_broken)
         if len(broken := is_broken.nonzero()[:, 0]):
             first = int(broken[0])
             raise BrokenCertificate(
@@ -94,7 +97,10 @@ def audit_shard(job: Job, number: int, images: Shard, cap: float) -> Result:
 def _attack(search: Search, has_signs: bool) -> Findings:
     """The stages and their controls, which a cap on queries may cut short."""
     scheduler, referee, target = Scheduler(search), search.referee, search.target
-    if search.job.settings.certificates:
+    if search.job.settings.certificates and is_sampled(target):
+        radii = sampled_radii(target, referee.x, referee.y, search.threat)
+        search.proved = (radii > 0).to(search.proved)
+    elif search.job.settings.certificates:
         search.proved = target.certify(referee.x, search.threat) & (referee.accuracy == 1)
     values: dict[str, Any] = {"is_tested": False, "tally": scheduler.tally}
     columns = {"plain": referee.accuracy.clone()}
@@ -142,6 +148,11 @@ def _proved_radii(search: Search, is_sure: Tensor) -> Tensor:
     """`[N]`, for the images that the model is sure to get right; for the curve, in eighths."""
     job, x = search.job, search.referee.x
     radii = search.proved.cpu().double() * search.threat.radius
+    if job.settings.certificates and is_sampled(job.target):
+        index = ((radii == 0) & (search.referee.clean.cpu() > 0.5)).nonzero()[:, 0]
+        found = sampled_radii(job.target, x[index], search.referee.y[index], job.threat.norm)
+        most = CURVE_SHARES[-2] * search.threat.radius if job.has_radius else math.inf
+        return radii.index_copy(0, index, found.clamp(max=most))
     if job.settings.certificates and not job.has_radius:
         return job.target.proved_radii(x, job.threat) * is_sure.cpu()
     for share in reversed(CURVE_SHARES[1:-1]) if job.settings.certificates else ():
@@ -207,7 +218,8 @@ def _shrink(search: Search) -> None:
         found = nearer(search, referee.closest[index].float(), index, 4)
     else:
         view = search.view if search.is_diagnosed else search.target
-        found = search.propose(lambda *given: attacks.least_distance(view, *given, steps=6), index)
+        steps = 2 if search.job.is_large else 6
+        found = search.propose(partial(attacks.least_distance, view, steps=steps), index)
     referee.observe("least distance", found, index)
 
 

@@ -30,11 +30,11 @@ _OVERHEAD = 1.3
 
 def estimate_seconds(job: Job, shards: list[Tensor]) -> float:
     """From a short attack on a few images, which shows what a pass costs and how many survive."""
-    size, target = min(job.settings.batch_size, 48), job.target
+    size, target = min(job.settings.batch_size, 2 if job.is_large else 48), job.target
     has_gradient = target.offers == Access.GRADIENTS and not job.threat.is_spatial
     with all_seeded("estimate"):
         search = Search(job, job.referee(job.sample[0][:size], job.sample[1][:size], 1), job.pool)
-        seconds = _pilot(search, _PILOT_STEPS * has_gradient)
+        seconds = _pilot(search, (3 if job.is_large else _PILOT_STEPS) * has_gradient)
     if job.settings.certificates:
         search.proved = target.certify(search.referee.x, job.threat)
     # Until the diagnosis has run, the model is taken to be what it seems.

@@ -49,13 +49,14 @@ def boundary_probes(search: Search) -> Tensor:
     if search.is_random:
         return x[:0]
     rows = (referee.distances > 0).logical_and(referee.distances.isfinite()).nonzero()[:, 0]
-    rows = rows[:_BRACKETS].to(x.device)
+    count = 1 if search.job.is_large else _BRACKETS
+    rows = rows[:count].to(x.device)
     pairs: tuple[Tensor, ...] = bisect(
         referee.fools, x[rows], referee.closest[rows].float(), rows, _BISECTIONS
     )
     if search.target.has_detector:
         odd = torch.cat([search.best.points, search.threat.random_edge(x), torch.rand_like(x)])
-        found = referee.rejected(odd).nonzero()[:_BRACKETS, 0]
+        found = referee.rejected(odd).nonzero()[:count, 0]
         rows = found % len(x)
         pairs += bisect(lambda p, _: referee.rejected(p), x[rows], odd[found], rows, _BISECTIONS)
     return torch.cat(pairs)
