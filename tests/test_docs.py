@@ -86,7 +86,7 @@ def test_auditing_your_own_checkpoint(cli, full_sets):
 
 
 @pytest.mark.parametrize(
-    "page", ["classifying", "hardening", "training", "encoders", "audit", "gan", "zoo"]
+    "page", ["classifying", "hardening", "training", "encoders", "audit", "gan", "zoo", "threats"]
 )
 def test_the_python_examples_run_and_print(page, full_sets, capsys):
     exec("\n".join(blocks(page, "python")), {"__name__": "example"})

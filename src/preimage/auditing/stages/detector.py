@@ -12,13 +12,14 @@ from torch.overrides import TorchFunctionMode
 
 from preimage.attacks.gradient import climb
 from preimage.attacks.losses import margin
+from preimage.attacks.sparse.steps import pull
 from preimage.auditing.gradients.operations import name_of
 from preimage.auditing.results.png_export import on_grid
 from preimage.auditing.stages.search import Search
 from preimage.auditing.stages.stage import Stage
 from preimage.protocols import Rejects
 from preimage.targets.calls import Model
-from preimage.threats import L2, Threat, per_image
+from preimage.threats import L2, Selective, Threat, per_image
 from preimage.threats.l2 import unit
 
 _SIGNS = {"gt": 1, "ge": 1, "greater": 1, "lt": -1, "le": -1, "less": -1}
@@ -65,7 +66,7 @@ def evade(
 ) -> Tensor:
     """Climb the margin while the label is right, and lower the suspicion while it is too high."""
     point, found = x.clone(), x.clone()
-    velocity = torch.zeros_like(x)
+    velocity, total = torch.zeros_like(x), torch.zeros_like(x)
     left = torch.arange(len(x), device=x.device)
     for index in range(steps):
         labels, aims = y[left], targets[left]
@@ -82,7 +83,11 @@ def evade(
         # gives a detector less to see.
         reach = threat.radius * (x[0].numel() ** 0.5 / 2 if threat.is_box else 1)
         length = reach * (0.2 * (1 - index / steps) + 0.01)
-        point = threat.project(point + length * L2(1).steepest(velocity, point), x[left])
+        if isinstance(threat, Selective):
+            total[left] += length / threat.radius * pull(velocity, x[left])
+            point = threat.project(x[left] + total[left], x[left])
+        else:
+            point = threat.project(point + length * L2(1).steepest(velocity, point), x[left])
         going = ~is_wrong | is_caught
         left, point, velocity = left[going], point[going], velocity[going]
         if not len(left):
