@@ -19,22 +19,16 @@ from preimage.threats.spatial import warp
 
 # Each network's images and threats.
 PEERS = {
-    "mnist-pgd-linf": (
-        100,
-        ["l1:4", "l0:3", "patch:3", "rotate:30", "shift:3", "rotate:10+shift:1"],
-    ),
-    "cifar10-pgd-linf": (
-        60,
-        ["l1:8", "l0:2", "patch:2", "rotate:10", "shift:2", "rotate:10+shift:1"],
-    ),
+    "mnist-pgd-linf": (60, "l1:4 l0:3 patch:3 rotate:30 shift:3"),
+    "cifar10-pgd-linf": (40, "l1:8 l0:2 patch:2 rotate:10 shift:2"),
 }
 THREATS = "l2:1.58 linf:0.3 l1:8 l0:8 patch:3 rotate:30 shift:3 rotate:30+shift:3".split()
 # Each model's images and effort.
 MODELS = {
-    "mnist": (100, "standard"),
-    "mnist-linf": (100, "standard"),
+    "mnist": (50, "standard"),
+    "mnist-linf": (50, "standard"),
     "mnist-gan": (10, "quick"),
-    "adversarial-training": (100, "standard"),
+    "adversarial-training": (50, "standard"),
 }
 PROOF_IMAGES = 500
 
@@ -101,7 +95,7 @@ def peers(cifar: str, *names: str) -> None:
         count, threats = PEERS[network.name]
         model, data = network.load(cifar), network.read("test", cifar, count)
         x, y = data.images, data.labels
-        for threat in map(Threat.parse, threats):
+        for threat in map(Threat.parse, threats.split()):
             start = time.process_time()
             ours = survivors(report := preimage.audit(model, x, y, threat))
             middle, theirs = time.process_time(), model(x).argmax(1) == y

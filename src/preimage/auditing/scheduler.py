@@ -47,7 +47,9 @@ class Scheduler:
         return index[~self.search.done[stage.name][index]]
 
     def block_size(self, stage: Stage, survivors: int) -> int:
-        search, share = self.search, stage.share * self.search.effort.breadth
+        search = self.search
+        share = stage.share(search) if callable(stage.share) else stage.share
+        share *= search.effort.breadth
         # Where the scores cannot be trusted, nothing is pruned by them.
         if share >= 1 or not self.prunes or search.access < Access.SCORES:
             return survivors

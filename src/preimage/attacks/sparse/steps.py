@@ -37,7 +37,9 @@ def _(threat: L1, point: Tensor, x: Tensor, progress: float) -> Tensor:
     wanted, priority = _with_new_pixels(point, x, threat.radius / x.shape[1], progress)
     # A channel costs as much as a pixel, so each keeps or loses its place on its own.
     is_new = (priority >= 2) & (torch.rand_like(x) < 1.5 / x.shape[1])
-    change = (wanted.where(is_new, point) - x).flatten(1)
+    # A part of the way is often enough.
+    share = (0.3 + torch.rand_like(x[:, :1, :1, :1])).clamp(max=1)
+    change = (x.lerp(wanted, share).where(is_new, point) - x).flatten(1)
     amounts = knapsack((torch.rand_like(x) + is_new).flatten(1), change.abs(), threat.radius)
     return (x + (amounts * change.sign()).view(x.shape)).clamp(0, 1)
 

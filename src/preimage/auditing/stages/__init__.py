@@ -35,9 +35,9 @@ _ON_PIXELS = [
     square("Square to 5,000 queries", 1000, 4000, 0.02),
     differences("PGD by finite differences", 0),
     differences("PGD by finite differences, rival 2", 1),
-    random_search("random search", 0, 300, 0.5, level=0),
+    random_search("random search", 0, 300, 1, level=0),
     random_search("random search to 1,500 queries", 300, 1200, 0.25),
-    random_search("random search to 5,000 queries", 1500, 3500, 0.1),
+    random_search("random search to 5,000 queries", 1500, 3500, 0.12),
     AUTOATTACK,
 ]
 

@@ -22,12 +22,18 @@ def random_search(name: str, done: int, queries: int, share: float, level: int =
     def run(search: Search, index: Tensor) -> Tensor:
         count = min(queries, search.queries_each(index, 0.25))
         attack = partial(attacks.square, search.view, queries=count, done=done)
-        return search.propose(attack, index, start=search.best.points[index])
+        found = search.propose(attack, index, start=search.best.points[index])
+        search.square.offer(found, search.scores(found), index)
+        return found
+
+    def wanted_share(search: Search) -> float:
+        # Where it breaks images that gradients did not, the survivors are far from settled.
+        return share * (4 if (search.square.leads > 0).sum() > 1 else 1)
 
     def applies(search: Search) -> bool:
         return isinstance(search.threat, Selective) and has_scores(search)
 
-    return Stage(name, run, applies, queries, share, level)
+    return Stage(name, run, applies, queries, wanted_share, level)
 
 
 def shrink_by_search(search: Search, index: Tensor) -> None:

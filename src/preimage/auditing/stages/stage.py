@@ -16,7 +16,7 @@ class Stage:
     applies: Callable[[Search], object]
     passes: Callable[[Search], float] | float
     """Through the model, forward plus backward, for an image that does not break."""
-    share: float = 1.0
+    share: Callable[[Search], float] | float = 1.0
     """Of the survivors, the nearest to breaking first. More follow for as long as that pays."""
     level: int = 0
     """The least effort that includes it: 0 is quick, 1 standard and 2 thorough."""
