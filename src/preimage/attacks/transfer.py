@@ -20,7 +20,7 @@ from preimage.threats.l2 import unit
 
 _BATCH_SIZE = 128
 _MOST_QUERY_VALUES = 40_000_000
-_MOST_TRIES, _MOST_LESSONS = 100, 2000
+_MOST_TRIES, _MOST_LESSONS = 100, 3000
 _TRANSFER: dict[str, Any] = {"steps": 12, "confidence": None}
 
 
@@ -98,13 +98,14 @@ def substitute(
     seeds: Tensor | None = None,
     network: nn.Module | None = None,
     retries: int = 0,
+    steps: int = 100,
     queries: float = math.inf,
 ) -> Tensor:
     """Attack a substitute that `train_substitute` makes from `seeds`, which default to x.
 
     Each of `retries` asks the model where the failed candidates would have crossed its boundary,
-    teaches the substitute the answers, and attacks it again. In all it asks about `queries` images.
-    An image that never breaks yields the candidate that came nearest.
+    teaches the substitute the answers in `steps` steps, and attacks it again. In all it asks about
+    `queries` images. An image that never breaks yields the candidate that came nearest.
     """
     x, y, threat = checked(x, y, threat)
     if not len(x):
@@ -122,7 +123,7 @@ def substitute(
     def fools(points: Tensor, rows: Tensor) -> Tensor:
         nonlocal images, labels
         answers = scores_of(model, points, max(len(x), 64)).argmax(1)
-        most = min(5 * _MOST_LESSONS, _MOST_QUERY_VALUES // x[0].numel())
+        most = min(12 * _MOST_LESSONS, _MOST_QUERY_VALUES // x[0].numel())
         images, labels = torch.cat([images, points])[-most:], torch.cat([labels, answers])[-most:]
         return ~is_right(answers, y[rows])
 
@@ -140,7 +141,9 @@ def substitute(
         first, second = seeds[torch.randint(len(seeds), (2, lessons))]
         shares, lengths = x.new_empty(2, lessons).uniform_()
         lengths *= 0.3 * (first - second).flatten(1).norm(dim=1)
-        learn(first.lerp(second, per_image(shares, x)), left[:1].expand(lessons), lengths, 200)
+        learn(
+            first.lerp(second, per_image(shares, x)), left[:1].expand(lessons), lengths, 2 * steps
+        )
     for retry in range(retries + 1):
         ahead = leads(scores_of(network, x[left]), y[left])
         # Each try costs a query, and five more if it fails.
@@ -173,5 +176,5 @@ def substitute(
         # Points about the model's boundary teach the most.
         count = int(max(1, min(lessons, each_retry - 6 * len(rows))))
         near = torch.multinomial(is_open * reach.clamp(min=1) ** -3, count, replacement=True)
-        learn(ends[near], rows[near], 1.5 * (tries - x[rows])[near].flatten(1).norm(dim=1), 100)
+        learn(ends[near], rows[near], 1.5 * (tries - x[rows])[near].flatten(1).norm(dim=1), steps)
     return found

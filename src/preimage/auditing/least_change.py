@@ -27,7 +27,7 @@ from preimage.threats import Selective, Threat
 Findings = tuple[dict[str, Any], dict[str, Tensor]]
 
 # A race of the rivals: how many go on, and for how many steps.
-_ROUNDS = ((9, 8), (3, 30), (1, 100))
+_ROUNDS = ((9, 6), (3, 20), (1, 60))
 PASSES = sum(2 * rivals * steps for rivals, steps in _ROUNDS)
 _MOST_CHECKS = 6
 # A check has found much if it brings this share of the images this much nearer.

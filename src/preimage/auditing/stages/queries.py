@@ -62,10 +62,15 @@ def _square_keeps_up(search: Search, done: int) -> bool:
 
 
 def _transfer(search: Search, index: Tensor) -> Tensor:
-    queries = len(index) * search.queries_each(index, 0.3)
+    # A well-trained substitute gets the most from each label, but takes the most time.
+    is_scarce = search.access == Access.LABELS and search.queries_each(index, 1) < _label_queries(
+        search
+    )
+    queries = len(index) * search.queries_each(index, 0.6 if is_scarce else 0.3)
+    retries, steps = (max(8, min(queries // 3500, 24)), 300) if is_scarce else (8, 100)
     x, y, seeds = search.x[index], search.y[index], search.pool
     found = attacks.substitute(
-        search.view, x, y, search.threat, seeds=seeds, retries=8, queries=queries
+        search.view, x, y, search.threat, seeds=seeds, retries=retries, steps=steps, queries=queries
     )
     # A near miss is a far better start for the search along the boundary than another image is.
     ends, is_found = boundary.beyond(search.referee.fools, x, found, index)
