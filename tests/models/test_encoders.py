@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import preimage
 from preimage.atlas.encoders.pretrained import Pretrained
-from preimage.atlas.training import pretrained_trainer
+from preimage.atlas.training import defaults, pretrained_trainer
 from preimage.models import encoder_choice
 from preimage.runtime import training_loop
 
@@ -206,3 +206,8 @@ def test_poor_accuracy_gets_advice(capsys):
 def test_what_an_encoder_cannot_do_is_refused(settings, message):
     with pytest.raises(preimage.Error, match=message):
         preimage.train(tinted(6), **settings)
+
+
+def test_rare_classes_are_repeated_and_even_ones_are_not():
+    labels = torch.tensor([0] * 100 + [1] * 60 + [2] * 9 + [3])
+    assert labels[defaults.balanced(labels)].bincount().tolist() == [100, 60, 99, 50]

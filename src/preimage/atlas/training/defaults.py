@@ -21,6 +21,7 @@ _LEAST_DIMENSIONS, _MOST_DIMENSIONS = 64, 256
 _MOST_WEIGHTS = 200_000_000
 _WIDE_RANK, _WIDE_DIMENSIONS = 160, 384
 _LEAST_MARGIN = 0.055
+_MOST_REPEATS = 50
 
 
 def _sample(pixels: Tensor, count: int = _SAMPLE) -> Tensor:
@@ -39,6 +40,13 @@ def classes_overlap(pixels: Tensor, labels: Tensor) -> bool:
     chosen = torch.randperm(len(pixels), generator=generator_for("scatter"))[:_SAMPLE]
     pixels, labels = pixels[chosen], labels[chosen]
     return bool((labels[nearest_other(pixels, pixels)[1]] == labels).float().mean() < 0.5)
+
+
+def balanced(labels: Tensor) -> Tensor:
+    """The images' indices, repeated in each class that has at most half as many as the largest."""
+    counts = labels.bincount()
+    repeats = (counts.max() // counts.clamp(min=1)).clamp(1, _MOST_REPEATS)
+    return torch.arange(len(labels), device=labels.device).repeat_interleave(repeats[labels])
 
 
 def training_threat(threat: Threat, spread: float) -> Threat:

@@ -11,6 +11,7 @@ from preimage.atlas.charts import Charts
 from preimage.atlas.encoders.orthogonal import Orthogonal
 from preimage.atlas.model import AtlasClassifier
 from preimage.atlas.settings import AtlasSettings
+from preimage.atlas.training.defaults import balanced
 from preimage.atlas.training.orthogonal_steps import OrthogonalDescent, retract, training_features
 from preimage.atlas.training.symmetries import SYMMETRIES, augmented, find_symmetries
 from preimage.atlas.training.weights import ChartWeights
@@ -90,7 +91,10 @@ def train_orthogonal(
         adam([atlas.directions], _DIRECTION_RATE),
     ]
 
+    examples = balanced(labels)
+
     def step(batch: Tensor, done: float) -> Tensor:
+        batch = examples[batch]
         if done < _PILOT:
             batch = (batch + (batch % probe.step == 0)) % len(data)
         elif done < _PILOT + 1 / steps:
@@ -98,7 +102,7 @@ def train_orthogonal(
             weights.symmetries.copy_(found)
         weights.zero_grad()
         total = images.new_zeros(())
-        for part in batch.to(device).split(_PART_SIZE):
+        for part in batch.split(_PART_SIZE):
             x = augmented(images.index_select(0, part), weights.symmetries[:, labels[part]], shift)
             points = training_features(encoder, x, fast_dtype(device))
             radii, inversion = rival_radii(atlas.charts(), points, labels[part], radius)
@@ -112,7 +116,7 @@ def train_orthogonal(
         atlas.constrain()
         return total
 
-    sizes = {"examples": len(data), "batch_size": batch_size, "steps": steps}
+    sizes = {"examples": len(examples), "batch_size": batch_size, "steps": steps}
     fit("orthogonal", step, weights, optimizers, **sizes, run=run.including(given, threat))
     for fold in encoder.folds * 3:
         retract(fold.weight, torch.float32)

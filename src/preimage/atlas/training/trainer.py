@@ -65,7 +65,10 @@ def train_atlas(
     inversion_weight = _BOX_INVERSION if threat.is_box else _BALL_INVERSION
     inversion_weight /= max(first_loss, 0.1 * spread**2, 1e-6)
 
+    examples = defaults.balanced(labels)
+
     def step(batch: Tensor, done: float) -> Tensor:
+        batch = examples[batch]
         x = augmentation(images[batch], labels[batch]).flatten(1)
         robust, mistake, inversion = training_losses(
             weights.charts(), curve, x, labels[batch], aim, _DROPOUT * (1 - done), not overlapping
@@ -75,7 +78,7 @@ def train_atlas(
         weights.constrain()
         return loss
 
-    sizes = {"examples": len(images), "batch_size": BATCH_SIZE, "steps": steps}
+    sizes = {"examples": len(examples), "batch_size": BATCH_SIZE, "steps": steps}
     fit("atlas", step, weights, [optimizer], **sizes, run=run.including(given, threat))
     settings = replace(
         given,
