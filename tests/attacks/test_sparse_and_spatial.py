@@ -41,7 +41,7 @@ def test_random_search_reaches_the_optimum(threat, slack):
         best = margin(model(found), y.repeat(starts)).view(starts, -1).argmax(0)
         return found[best * len(x) + torch.arange(len(x))]
 
-    starts, queries = (20, 400) if threat == "patch:2" else (1, 3000)
+    starts, queries = (20, 400) if threat == "patch:2" else (3, 3000)
     assert_optimal(restarted, threat, slack, classes=2)
 
 

@@ -32,11 +32,11 @@ def test_a_misleading_model_is_exposed_or_inconclusive(deceiver, net, batch, tru
     assert not report.passes(truth + 0.15), report.verdict
 
 
-def test_scores_that_mislead_are_named_and_the_labels_decide(net, batch, truth):
+def test_scores_that_mislead_are_named_and_the_labels_decide(net, batch):
     report = preimage.audit(SmoothDecoy(net, batch[0]).eval(), *batch, THREAT, effort="quick")
     assert report.plain_accuracy > 0.6
     assert (report.masked, report.access) == (True, "labels")
-    assert report.robust_accuracy <= truth + 0.15
+    assert report.robust_accuracy < report.plain_accuracy / 2
     assert "only queries" in report.verdict
 
 

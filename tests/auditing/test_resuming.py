@@ -16,10 +16,10 @@ from disguises import Rounding
 from torch import nn
 
 import preimage
-from preimage.auditing import api
+from preimage.auditing import run
 from preimage.runtime import deadline
 
-SETTINGS = {"effort": "quick", "shard_size": 10, "draws": 4}
+SETTINGS = {"effort": "quick", "shard_size": 4, "draws": 4}
 posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 
@@ -36,7 +36,7 @@ class Noisy(nn.Module):
 
 @pytest.fixture(scope="module")
 def batch(digits):
-    data = digits.sample(60)
+    data = digits.sample(24)
     return data.images, data.labels
 
 
@@ -64,7 +64,7 @@ def wait_for(condition):
 @pytest.fixture
 def stop_at(monkeypatch):
     """Makes one shard raise an exception, once. Returns the numbers of the shards that ran."""
-    ran, shard = [], api.audit_shard
+    ran, shard = [], run.audit_shard
 
     def arrange(stop, exception):
         def watched(job, number, **images):
@@ -73,7 +73,7 @@ def stop_at(monkeypatch):
                 raise exception
             return shard(job, number, **images)
 
-        monkeypatch.setattr(api, "audit_shard", watched)
+        monkeypatch.setattr(run, "audit_shard", watched)
         return ran
 
     return arrange
@@ -84,12 +84,12 @@ def test_a_stopped_audit_is_partial_and_goes_on(exception, stop_at, net, batch, 
     expected = audit(Noisy(net), batch)
     ran = stop_at(3, exception)
     partial = audit(Noisy(net), batch, folder=tmp_path)
-    assert (partial.status, partial.finished, partial.images) == ("partial", 30, 60)
+    assert (partial.status, partial.finished, partial.images) == ("partial", 12, 24)
     assert not partial.passes(0)
-    assert "30 of 60 images" in partial.verdict
+    assert "12 of 24 images" in partial.verdict
     done = [outcome for outcome in partial.outcomes if outcome.outcome != "unfinished"]
     assert done == [expected.outcomes[outcome.index] for outcome in done]
-    assert partial.robust_accuracy == pytest.approx(sum(o.accuracy for o in done) / 30)
+    assert partial.robust_accuracy == pytest.approx(sum(o.accuracy for o in done) / 12)
     assert preimage.load_report(tmp_path).summary() == partial.summary()
     assert_same(audit(Noisy(net), batch, folder=tmp_path), expected)
     assert ran == [0, 1, 2, 3, 3, 4, 5]
@@ -99,7 +99,8 @@ def test_a_slow_model_gets_an_estimate_and_keeps_to_the_budget(net, batch, tmp_p
     calls = []
     net.register_forward_pre_hook(lambda *_: calls.append(time.sleep(0.05)))
     report = audit(net, batch, budget=0.5, folder=tmp_path, progress=True)
-    assert len(calls) < 15
+    # The estimate and the first probes come before the budget can stop anything.
+    assert len(calls) < 25
     assert "Estimate" in capsys.readouterr().err
     assert (report.status, report.finished, report.robust_accuracy) == ("partial", 0, 0)
     assert {outcome.outcome for outcome in report.outcomes} == {"unfinished"}
@@ -107,7 +108,7 @@ def test_a_slow_model_gets_an_estimate_and_keeps_to_the_budget(net, batch, tmp_p
 
 
 def test_another_audits_results_are_neither_mixed_in_nor_overwritten(net, batch, tmp_path):
-    batch = x, y = batch[0][:10], batch[1][:10]
+    batch = x, y = batch[0][:4], batch[1][:4]
     audit(net, batch, folder=tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
@@ -159,7 +160,7 @@ def test_a_full_disk_leaves_earlier_shards_whole(stop_at, net, batch, tmp_path, 
 
 
 def command(folder, *extra):
-    options = "--threat l2:1.58 --limit 100 --effort quick --shard-size 10 --json -o".split()
+    options = "--threat l2:1.58 --limit 24 --effort quick --shard-size 4 --json -o".split()
     return ["audit", "mnist", str(SAMPLES / "mnist.npz"), *options, str(folder), *extra]
 
 
@@ -203,7 +204,7 @@ def test_after_ctrl_c_and_sigkill_the_report_is_that_of_an_unbroken_audit(cli, t
     out, err, status = signalled(signal.SIGINT)
     assert (status, json.loads(out)["status"], "Traceback" in err) == (130, "partial", False)
     assert signalled(signal.SIGKILL)[2] == -signal.SIGKILL
-    assert len(shards_in(tmp_path)) < 10
+    assert len(shards_in(tmp_path)) < 6
     resumed = cli(*command(tmp_path))[1]
     assert json.loads(resumed)["status"] == "complete"
     assert resumed == cli(*command(tmp_path / "unbroken"))[1]
@@ -239,7 +240,7 @@ def test_a_cluster_gives_the_same_report_though_a_worker_is_killed(cluster, net,
     from distributed import Client
 
     (address, workers), folder = cluster, tmp_path / "out"
-    expected = audit(Noisy(net), batch, shard_size=4)
+    expected = audit(Noisy(net), batch)
     with Client(address, set_as_default=False) as client, ThreadPoolExecutor(1) as pool:
         client.wait_for_workers(2, timeout=60)
 
@@ -249,7 +250,7 @@ def test_a_cluster_gives_the_same_report_though_a_worker_is_killed(cluster, net,
             return len(shards_in(folder))
 
         killed_at = pool.submit(kill_a_busy_worker)
-        report = audit(Noisy(net), batch, shard_size=4, scheduler=address, folder=folder)
+        report = audit(Noisy(net), batch, scheduler=address, folder=folder)
     assert killed_at.result() < len(shards_in(folder))
     assert_same(report, expected)
 

@@ -8,6 +8,7 @@ from torch import nn
 
 import preimage
 from preimage.cli.audit_inputs import read_for
+from preimage.targets.kinds import open_target
 
 
 def read(folder, names, classes=None, size=None, width=12):
@@ -21,7 +22,13 @@ def read(folder, names, classes=None, size=None, width=12):
     layer.weight.data = torch.eye(12)[: len(names)].repeat_interleave(12, 1)
     model = nn.Sequential(nn.Flatten(), layer)
     data = read_for(
-        model, str(folder), split="test", classes=classes, size=size, limit=None, seed=0
+        open_target(model),
+        str(folder),
+        split="test",
+        classes=classes,
+        size=size,
+        limit=None,
+        seed=0,
     )
     assert torch.equal(model(data.images).argmax(1), data.labels)
     return data

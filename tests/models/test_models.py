@@ -69,13 +69,14 @@ def test_a_stopped_training_resumes_to_the_same_weights(kind, stop_at, tmp_path,
 
 
 @pytest.mark.parametrize("threat", ["l2:1.5", "linf:0.2"])
-def test_training_for_a_threat_raises_the_proved_accuracy(threat, training_digits, digits):
+def test_training_for_a_threat_raises_the_proved_accuracy(threat, training_digits):
+    data = training_digits.sample(200)
     before, after = (
-        preimage.evaluate(preimage.train(training_digits, threat, epochs=n), digits.sample(150))
-        for n in (0, 40)
+        preimage.evaluate(preimage.train(data, threat, rank=3, epochs=n, warp=0), data)
+        for n in (0, 60)
     )
     assert after.threat == threat
-    assert after.certified_accuracy > before.certified_accuracy + 0.03
+    assert after.certified_accuracy > before.certified_accuracy + 0.1
 
 
 def test_five_images_a_class_are_enough(training_digits, digits):
@@ -195,11 +196,12 @@ def test_a_failed_save_leaves_the_old_file(mnist, tmp_path, monkeypatch):
     def full_disk(_):
         raise OSError(28, "No space left on device")
 
-    (path := tmp_path / "model").write_text("earlier")
+    preimage.load("mnist-linf").save(path := tmp_path / "model")
+    earlier = path.read_bytes()
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(preimage.Error, match="No space left"):
         mnist.save(path)
-    assert [p.read_text() for p in tmp_path.iterdir()] == ["earlier"]
+    assert [p.read_bytes() for p in tmp_path.iterdir()] == [earlier]
 
 
 @pytest.mark.parametrize("text", ["l3:1", "l2", "l2:-1", "l2:nan", "l2:inf", "linf:1/0", "0.3"])

@@ -12,8 +12,8 @@ from preimage.atlas.charts import Charts
 from preimage.atlas.encoders.base import Encoder
 from preimage.atlas.encoders.kinds import ENCODERS
 from preimage.atlas.proofs import PROVERS
+from preimage.atlas.proofs.feature_box import FeatureBoxProver
 from preimage.atlas.proofs.l2 import FeatureL2Prover
-from preimage.atlas.proofs.prover import Prover
 from preimage.atlas.shortlist import Shortlist
 from preimage.certificate import Certificate
 from preimage.data.pictures.preparation import Preparation
@@ -22,7 +22,7 @@ from preimage.inversion.classifier import Inversion, InversionClassifier
 from preimage.inversion.objective import PRIOR_WEIGHT
 from preimage.runtime.kernels import full_precision, is_exact
 from preimage.runtime.seeds import generator_for
-from preimage.threats import L2, Threat
+from preimage.threats import L2, Linf, Threat
 
 _PREFIX = "encoder."
 _CHUNK_ELEMENTS = 2_000_000
@@ -30,7 +30,6 @@ _PROOF_ELEMENTS = 1_000_000
 # Below these sizes, the exhaustive search is over before a shortlist has paid for itself.
 _SHORTLIST_CLASSES, _SHORTLIST_WEIGHTS, _SHORTLIST_IMAGES = 50, 1_000_000, 256
 _SHORTLIST_SCORES = 4_000_000
-_FEATURE_PROVERS: dict[type[Threat], type[Prover]] = {L2: FeatureL2Prover}
 
 
 class AtlasClassifier(InversionClassifier):
@@ -224,14 +223,15 @@ class AtlasClassifier(InversionClassifier):
             "unset NVIDIA_TF32_OVERRIDE and any ONEDNN_ or DNNL_DEFAULT_FPMATH_MODE",
         )
         radius = Threat.parse(threat).radius if ":" in str(threat) else None
-        provers = PROVERS if self.encoder.is_pixelwise else _FEATURE_PROVERS
         encoder = self.encoder
+        of_features = FeatureBoxProver if Linf in encoder.carries else FeatureL2Prover
+        make_prover = PROVERS[kind] if encoder.is_pixelwise else of_features
         if isinstance(encoder, nn.Module) and charts.mean.device != self.device:
             encoder = copy.deepcopy(encoder).to(charts.mean.device)
 
         def prove(part: Tensor) -> list[Tensor]:
             inside = part.clamp(0, 1)
-            prover = provers[kind](charts, encoder, inside.to(charts.mean))
+            prover = make_prover(charts, encoder, inside.to(charts.mean))
             found = prover.radius() if radius is None else prover.certify(radius)
             defended = cast(Tensor, prover.labels).to(part.device)
             # A proof covers [0, 1], and an image just outside it may have another label.

@@ -24,7 +24,7 @@ class AtlasSettings:
     clean_weight: float | None = None
     """More gives up proved accuracy for clean accuracy."""
     scale: float | None = None
-    """Multiplies the widths of an orthogonal encoder. Its cost grows with the square."""
+    """Multiplies the widths of an encoder's network. Its cost grows with the square."""
     sigma: float | None = None
     """Of the noise that smooths a pretrained encoder."""
 

@@ -20,7 +20,8 @@ def train(
     data: options.Data,
     output: Annotated[Path, Option("--output", "-o", help="The model file to write.")],
     encoder: Annotated[
-        str | None, Option(help="pixels, orthogonal or hf:NAME. Default: chosen from the data.")
+        str | None,
+        Option(help="pixels, orthogonal, interval or hf:NAME. Default: chosen from the data."),
     ] = None,
     generator: Annotated[str, Option(help="atlas (exact, with proofs) or gan.")] = "atlas",
     threat: options.Threat = None,
@@ -38,7 +39,7 @@ def train(
     clean_weight: Annotated[
         Number, Option(help="Atlas: more gives up proved accuracy for clean accuracy.")
     ] = None,
-    scale: Annotated[Number, Option(help="Orthogonal: multiplies the network's widths.")] = None,
+    scale: Annotated[Number, Option(help="Multiplies the widths of our networks.")] = None,
     sigma: Annotated[Number, Option(help="Pretrained: deviation of the smoothing noise.")] = None,
     preset: Annotated[str, Option(help="GAN: default, or paper (needs a GPU).")] = "default",
     refine_epochs: Annotated[Number, Option(help="GAN: 0 keeps the plain WGAN-GP.")] = None,

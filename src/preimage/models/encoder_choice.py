@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from preimage.atlas.settings import AtlasSettings
+from preimage.atlas.training.defaults import is_two_tone
 from preimage.data.augmentation import has_blank_border
 from preimage.data.dataset import Data
 from preimage.data.limits import MAX_VALUES
@@ -17,11 +18,12 @@ from preimage.data.reader import read
 from preimage.data.validation import check_images
 from preimage.errors import require
 from preimage.runtime.kernels import nearest_other
-from preimage.runtime.seeds import generator_for
+from preimage.runtime.seeds import generator_for, seeded
 from preimage.targets.hub_loader import is_pretrained
-from preimage.threats import L2, Threat
+from preimage.threats import L2, Linf, Threat
 
-PIXELS, ORTHOGONAL, PRETRAINED = "pixels", "orthogonal", "hf:facebook/dinov2-small"
+PIXELS, ORTHOGONAL, INTERVAL = OWN_ENCODERS = "pixels", "orthogonal", "interval"
+PRETRAINED = "hf:facebook/dinov2-small"
 
 _PHOTO_SIDE = 224
 _QUERIES, _NEIGHBOURS = 500, 10_000
@@ -29,8 +31,17 @@ _QUERIES, _NEIGHBOURS = 500, 10_000
 _SERVES_SHAPES, _SERVES_PHOTOS = 0.6, 0.9
 # A network that starts from nothing needs this many images to overtake the pixels.
 _LEAST_IMAGES, _LEAST_SIDE = 1000, 8
+_NEIGHBOURS_AGREE = "of the images have a nearest neighbour of their own class"
 _POOR_ACCURACY, _FEW_IN_A_CLASS = 0.7, 10
-_OWN_SETTINGS = {"curve": PIXELS, "clean_weight": PIXELS, "scale": ORTHOGONAL, "sigma": PRETRAINED}
+# The settings that only some encoders have.
+_OWNERS = {
+    "curve": [PIXELS],
+    "sigma": [PRETRAINED],
+    "scale": [ORTHOGONAL, INTERVAL],
+    "clean_weight": [PIXELS, INTERVAL],
+    "charts": [PIXELS, ORTHOGONAL, PRETRAINED],
+    "rank": [PIXELS, ORTHOGONAL, PRETRAINED],
+}
 
 
 @dataclass(frozen=True)
@@ -40,25 +51,27 @@ class EncoderChoice:
 
     @property
     def is_pretrained(self) -> bool:
-        return self.name not in (PIXELS, ORTHOGONAL)
+        return self.name not in OWN_ENCODERS
 
     def check(self, threat: Threat | None, settings: AtlasSettings) -> None:
         """Raise `Error` if the encoder does not exist, or cannot take the threat or a setting."""
         require(
             not self.is_pretrained or is_pretrained(self.name),
-            f"unknown encoder {self.name!r}: use {PIXELS}, {ORTHOGONAL} or hf:NAME",
+            f"unknown encoder {self.name!r}: use {', '.join(OWN_ENCODERS)} or hf:NAME",
         )
+        kind = Linf if self.name == INTERVAL else L2
         require(
-            self.name == PIXELS or threat is None or isinstance(threat, L2),
-            f"the encoder {self.name} proves L2 alone: for {threat}, use the encoder {PIXELS}",
+            self.name == PIXELS or threat is None or isinstance(threat, kind),
+            f"the encoder {self.name} trains for {kind.label} alone: "
+            f"for {threat}, use the encoder {PIXELS}",
         )
         require(
             self.is_pretrained or threat is None or threat.radius > 0,
             "to train for a threat, its radius must be above 0; "
             f"only a pretrained encoder, such as {PRETRAINED}, has a plain form for l2:0",
         )
-        for setting, owner in _OWN_SETTINGS.items():
-            is_own = owner == (PRETRAINED if self.is_pretrained else self.name)
+        for setting, owners in _OWNERS.items():
+            is_own = (PRETRAINED if self.is_pretrained else self.name) in owners
             is_unset = getattr(settings, setting) is None
             require(is_own or is_unset, f"the encoder {self.name} has no setting {setting}")
 
@@ -82,7 +95,7 @@ def read_with_encoder(
     may_be_reduced = abs(math.prod(data.images.shape[2:]) / REDUCED_PIXELS - 1) < 0.2
     is_final = isinstance(source, Data) or options.get("size") or options.get("digits")
     height, width = data.images.shape[2:]
-    if may_be_reduced and not is_final and encoder not in (PIXELS, ORTHOGONAL):
+    if may_be_reduced and not is_final and encoder not in OWN_ENCODERS:
         height, width = _source_size(source, data, options)
     if encoder is None:
         choice = _choose(data, height * width > KEPT_PIXELS, threat, given)
@@ -106,11 +119,14 @@ def _source_size(source: Any, data: Data, options: dict[str, Any]) -> tuple[int,
 def _choose(
     data: Data, is_large: bool, threat: Threat | None, given: dict[str, Any]
 ) -> EncoderChoice:
-    if threat and not isinstance(threat, L2):
-        return EncoderChoice(PIXELS, f"it alone has proofs against {threat.label}")
-    for setting, owner in _OWN_SETTINGS.items():
-        if given.get(setting) is not None:
-            return EncoderChoice(owner, f"it has the setting {setting}")
+    is_box = isinstance(threat, Linf)
+    trainable = [PIXELS, INTERVAL] if is_box else [PIXELS, ORTHOGONAL, PRETRAINED]
+    for setting, owners in _OWNERS.items():
+        fitting = [name for name in trainable if name in owners]
+        if given.get(setting) is not None and len(fitting) == 1:
+            return EncoderChoice(fitting[0], f"it has the setting {setting}")
+    if is_box:
+        return _choose_for_box(data)
     if threat and not threat.radius and is_large:
         return EncoderChoice(PRETRAINED, "the images are large, and you asked for no proofs")
     if data.preparation.digits:
@@ -118,7 +134,7 @@ def _choose(
     if min(data.images.shape[2:]) < _LEAST_SIDE and not is_large:
         return EncoderChoice(PIXELS, "the images are too small for any other")
     accuracy, skill, is_framed = _nearest_neighbours(data)
-    finding = f"{accuracy:.0%} of the images have a nearest neighbour of their own class"
+    finding = f"{accuracy:.0%} {_NEIGHBOURS_AGREE}"
     can_be_photos = is_large and data.images.shape[1] in (1, 3)
     if skill >= (_SERVES_PHOTOS if can_be_photos and not is_framed else _SERVES_SHAPES):
         return EncoderChoice(PIXELS, f"pixels serve well: {finding}")
@@ -127,6 +143,21 @@ def _choose(
     if len(data) < _LEAST_IMAGES:
         return EncoderChoice(PIXELS, f"{len(data)} small images are too few to train a network on")
     return EncoderChoice(ORTHOGONAL, f"the images are small, and in pixels only {finding}")
+
+
+def _choose_for_box(data: Data) -> EncoderChoice:
+    if min(data.images.shape[2:]) < _LEAST_SIDE:
+        return EncoderChoice(PIXELS, "the images are too small for any other")
+    if len(data) < _LEAST_IMAGES:
+        return EncoderChoice(PIXELS, f"{len(data)} images are too few to train a network on")
+    accuracy, skill, _ = _nearest_neighbours(data)
+    with seeded("two tones"):
+        is_line_art = is_two_tone(data.images.flatten(1))
+    if is_line_art and skill >= _SERVES_SHAPES:
+        return EncoderChoice(PIXELS, "the images are aligned shapes in two tones")
+    if is_line_art:
+        return EncoderChoice(INTERVAL, f"in pixels only {accuracy:.0%} {_NEIGHBOURS_AGREE}")
+    return EncoderChoice(INTERVAL, "the threat is L∞, and the images have many greys")
 
 
 def _nearest_neighbours(data: Data) -> tuple[float, float, bool]:
@@ -164,6 +195,8 @@ def advice(choice: EncoderChoice, data: Data, threat: Threat, accuracy: float) -
     elif choice.name == PIXELS:
         better = ORTHOGONAL if len(data) >= _LEAST_IMAGES else PRETRAINED
         cause = f"distance in pixels is a poor guide to these classes: try --encoder {better}"
+    elif choice.name == INTERVAL:
+        cause = f"proofs for {threat} leave the network little room: try more --epochs, or L2"
     elif choice.name == ORTHOGONAL:
         cause = f"the network has learned too little: try more --epochs, or --encoder {PRETRAINED}"
     elif threat.radius:

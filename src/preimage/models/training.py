@@ -12,6 +12,7 @@ from preimage.atlas.model import AtlasClassifier
 from preimage.atlas.proofs import PROVERS
 from preimage.atlas.settings import AtlasSettings
 from preimage.atlas.smoothed import SmoothedAtlas
+from preimage.atlas.training.interval_trainer import train_interval
 from preimage.atlas.training.orthogonal_trainer import train_orthogonal
 from preimage.atlas.training.pretrained_trainer import PretrainedTrainer
 from preimage.atlas.training.trainer import train_atlas
@@ -24,7 +25,14 @@ from preimage.gan.settings import PRESETS, GanSettings
 from preimage.gan.training import train_gan
 from preimage.inversion.classifier import InversionClassifier
 from preimage.models.calibration import fit_temperature
-from preimage.models.encoder_choice import ORTHOGONAL, EncoderChoice, advice, read_with_encoder
+from preimage.models.encoder_choice import (
+    INTERVAL,
+    ORTHOGONAL,
+    PIXELS,
+    EncoderChoice,
+    advice,
+    read_with_encoder,
+)
 from preimage.models.evaluation import evaluate
 from preimage.runtime.files import PathLike
 from preimage.runtime.kernels import parse_device
@@ -32,6 +40,7 @@ from preimage.runtime.seeds import seeded
 from preimage.runtime.training_loop import Run
 from preimage.threats import Threat
 
+_TRAINERS = {PIXELS: train_atlas, ORTHOGONAL: train_orthogonal, INTERVAL: train_interval}
 _MAX_HELD_OUT = 3000
 _FAMILIAR_SHARE = 0.995
 # Below this many images, each one counts: the atlas is trained again with the held-out ones.
@@ -57,7 +66,7 @@ def train(
     Args:
         data: Anything that `read` takes. `Data` keeps the size that it was read at.
         threat: What an atlas is trained to be proved safe within; by default an L2 margin.
-        encoder: `pixels`, `orthogonal` or `hf:NAME`. By default it is chosen from the data.
+        encoder: `pixels`, `orthogonal`, `interval` or `hf:NAME`. By default the data decides.
         generator: `atlas` or `gan`.
         seed: Of every random choice.
         preset: A GAN's starting settings, `default` or `paper`.
@@ -105,8 +114,7 @@ def train(
         part, run = prepared(part)
         model: InversionClassifier
         if isinstance(chosen, AtlasSettings):
-            trainer = train_orthogonal if choice.name == ORTHOGONAL else train_atlas
-            model = trainer(part, parsed, chosen, run)
+            model = _TRAINERS[choice.name](part, parsed, chosen, run)
         else:
             model = GanClassifier(chosen, part.classes, part.preparation)
             networks = train_gan(part.images, part.labels, len(part.classes), chosen, run)

@@ -3,7 +3,7 @@
 import copy
 import platform
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any
@@ -55,7 +55,8 @@ class _Shortcuts:
         with self.lock:
             self.users += 1
             if hasattr(torch.backends.mkldnn, "matmul"):
-                for switch in (torch.backends.mkldnn.matmul, torch.backends.cuda.matmul):
+                onednn: Any = torch.backends.mkldnn
+                for switch in (onednn.matmul, onednn.conv, torch.backends.cuda.matmul):
                     # A switch reads as what it inherits, so "none" is off at every level.
                     if switch.fp32_precision not in ("ieee", "none"):
                         self.undo.callback(self._restore, switch, switch.fp32_precision)
@@ -163,6 +164,24 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
         return _OneDnnLinear.apply(x, weight, bias)
     return _onednn_linear(x, weight, bias)
+
+
+def convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: Sequence[int]
+) -> Tensor:
+    """`conv2d`, in float32 as plain sums of products, whose rounding a proof can bound.
+
+    cuDNN and NNPACK may instead choose TF32, Winograd's method or a Fourier transform.
+    """
+    if torch.compiler.is_compiling() or x.dtype != torch.float32:
+        return functional.conv2d(x, weight, bias, stride, list(padding))
+    if x.is_cpu and _has_onednn() and is_exact(x.device, _onednn_linear):
+        return torch.mkldnn_convolution(x, weight, bias, padding, [stride] * 2, [1, 1], 1)
+    padded = functional.pad(x, [padding[1]] * 2 + [padding[0]] * 2)
+    windows = padded.unfold(2, weight.shape[2], stride).unfold(3, weight.shape[3], stride)
+    return functional.linear(windows.movedim(1, 3).flatten(3), weight.flatten(1), bias).movedim(
+        3, 1
+    )
 
 
 def distances(queries: Tensor, points: Tensor) -> Tensor:

@@ -1,11 +1,17 @@
 """What images pass through before they meet the charts."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
+from preimage.runtime.kernels import full_precision
 from preimage.threats import Threat
+
+_BATCH_SIZE = 64
 
 
 class Encoder(ABC):
@@ -48,3 +54,15 @@ class Encoder(ABC):
     @abstractmethod
     def restore(cls, settings: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
         """From what `stored` gave."""
+
+
+def in_batches(network: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`network` at full precision, on parts of `inputs [N, C, H, W]` that stay in the cache."""
+    if torch.compiler.is_compiling():
+        return network(*inputs)
+    # oneDNN keeps a kernel for each shape, so only a few sizes of batch are used.
+    count = len(inputs[0])
+    padding = [0] * 7 + [{0: 8, 1: 0}.get(count, -count % 8)]
+    parts = [(functional.pad(x, padding) if any(padding) else x).split(_BATCH_SIZE) for x in inputs]
+    with full_precision(inputs[0].device):
+        return torch.cat([network(*part) for part in zip(*parts, strict=True)])[:count]

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from preimage.atlas.charts import UNIT_ROUNDOFF
-from preimage.atlas.encoders.base import Encoder
+from preimage.atlas.encoders.base import Encoder, in_batches
 from preimage.errors import require
-from preimage.runtime.kernels import full_precision, linear
+from preimage.runtime.kernels import linear
 from preimage.threats import L2
 
 GREY = 0.5
 _FIRST_GRID = 16
 _FOLDED_ONE_IN = 4
 _MOST_ACTIVATIONS = 10_000_000
-_BATCH_SIZE, _DESCENT_STEPS = 64, 12
+_DESCENT_STEPS = 12
 
 
 class Fold(nn.Module):
@@ -91,13 +91,7 @@ class Orthogonal(nn.Module, Encoder):
         return functional.pad(x - GREY, self.padding).flatten(1).T.contiguous()
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            return self.layers(self.columns(x)).T
-        # oneDNN keeps a kernel for each shape, so only a few sizes of batch are used.
-        padded = functional.pad(x, [0] * 7 + [-len(x) % 8 if len(x) else 8]) if len(x) != 1 else x
-        with full_precision(x.device):
-            parts = [self.layers(self.columns(part)).T for part in padded.split(_BATCH_SIZE)]
-        return torch.cat(parts)[: len(x)]
+        return in_batches(lambda part: self.layers(self.columns(part)).T, x)
 
     @cached_property
     def _norms(self) -> list[float]:

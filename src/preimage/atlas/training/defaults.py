@@ -28,7 +28,7 @@ def _sample(pixels: Tensor, count: int = _SAMPLE) -> Tensor:
     return pixels[torch.randperm(len(pixels))[:count]]
 
 
-def _is_two_tone(pixels: Tensor) -> bool:
+def is_two_tone(pixels: Tensor) -> bool:
     return bool(((_sample(pixels) - 0.5).abs() > 0.4).float().mean() > 0.85)
 
 
@@ -58,7 +58,7 @@ def choose_curve(pixels: Tensor, threat: Threat | None) -> ToneCurve:
     """Against L∞, a black ground is kept black, and the greys of line art are squeezed out."""
     if not threat or not threat.is_box or threat.radius >= 0.5:
         return ToneCurve()
-    if _is_two_tone(pixels):
+    if is_two_tone(pixels):
         high = min(max(threat.radius + 0.1, 0.55), 1 - threat.radius + 0.01)
         return ToneCurve(threat.radius, high)
     if (_sample(pixels) < 0.02).float().mean() > 0.25:
@@ -78,7 +78,7 @@ def starting_charts(
     count, size = pixels.shape
     per_class = count // classes
     # Where every pixel can move, the L∞ bound is exact for points, and loose for flat charts.
-    as_points = bool(threat and threat.is_box) and not _is_two_tone(pixels) and per_class >= 100
+    as_points = bool(threat and threat.is_box) and not is_two_tone(pixels) and per_class >= 100
     pixels = curve(pixels)
     if overlapping and not as_points:
         wide = min(_WIDE_RANK, per_class // 8, size // 3)

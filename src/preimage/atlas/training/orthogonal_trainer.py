@@ -13,7 +13,7 @@ from preimage.atlas.model import AtlasClassifier
 from preimage.atlas.settings import AtlasSettings
 from preimage.atlas.training.defaults import balanced
 from preimage.atlas.training.orthogonal_steps import OrthogonalDescent, retract, training_features
-from preimage.atlas.training.symmetries import SYMMETRIES, augmented, find_symmetries
+from preimage.atlas.training.symmetries import Symmetries
 from preimage.atlas.training.weights import ChartWeights
 from preimage.data.dataset import Data
 from preimage.runtime.kernels import fast_dtype
@@ -32,15 +32,10 @@ _USUAL_MARGIN = 0.01
 # In units of the radius.
 _AIM, _SOFTNESS = 1.42, 1.06
 _INVERSION_WEIGHT = 0.01
-# Until this share of training is done, every eighth image is kept back to test the symmetries on.
-_PILOT, _PROBE_STRIDE, _PROBE_IMAGES = 0.1, 8, 2000
 
 
 class _Weights(nn.Module):
-    symmetries: Tensor
-    """bool `[symmetries, classes]`."""
-
-    def __init__(self, data: Data, given: AtlasSettings) -> None:
+    def __init__(self, data: Data, given: AtlasSettings, shift: int) -> None:
         super().__init__()
         scale, classes = given.scale or 1, len(data.classes)
         widths, dense = ([8 * math.ceil(w * scale / 8) for w in part] for part in (_WIDTHS, _DENSE))
@@ -56,7 +51,7 @@ class _Weights(nn.Module):
         self.atlas = ChartWeights(
             Charts(classes, origin, None, 0.05 * torch.randn(count, size), directions)
         )
-        self.register_buffer("symmetries", torch.zeros(len(SYMMETRIES), classes, dtype=torch.bool))
+        self.symmetries = Symmetries(data, shift)
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:
@@ -70,8 +65,8 @@ def train_orthogonal(
 ) -> AtlasClassifier:
     """A model on the device of `data`. Its record has the threat, and every default filled in."""
     images, labels, device = data.images, data.labels, data.images.device
-    probe = slice(None, None, _PROBE_STRIDE * math.ceil(len(data) / _PROBE_STRIDE / _PROBE_IMAGES))
-    usual = max(_USUAL_MARGIN * float(images[probe].var(0, correction=0).sum().sqrt()), 0.01)
+    sample = images[:: math.ceil(len(data) / 2000)]
+    usual = max(_USUAL_MARGIN * float(sample.var(0, correction=0).sum().sqrt()), 0.01)
     threat = threat or L2(float(f"{usual:.2g}"))
     radius = max(threat.radius, usual / 2)
     softness = max(_SOFTNESS * min(radius, usual), radius / 3)
@@ -83,7 +78,7 @@ def train_orthogonal(
     shift = round(warp * min(images.shape[2:]) / 16)
 
     with seeded(run.seed, "start"):
-        weights = _Weights(data, given).to(device)
+        weights = _Weights(data, given, shift).to(device)
     encoder, atlas = weights.encoder, weights.atlas
     optimizers = [
         OrthogonalDescent([fold.weight for fold in encoder.folds], _MATRIX_RATE),
@@ -94,18 +89,13 @@ def train_orthogonal(
     examples = balanced(labels)
 
     def step(batch: Tensor, done: float) -> Tensor:
-        batch = examples[batch]
-        if done < _PILOT:
-            batch = (batch + (batch % probe.step == 0)) % len(data)
-        elif done < _PILOT + 1 / steps:
-            found = find_symmetries(weights.predict, images[probe], labels[probe], atlas.classes)
-            weights.symmetries.copy_(found)
+        batch = weights.symmetries.usable(examples[batch], done, steps, weights.predict)
         weights.zero_grad()
         total = images.new_zeros(())
         for part in batch.split(_PART_SIZE):
-            x = augmented(images.index_select(0, part), weights.symmetries[:, labels[part]], shift)
+            x, part_labels = weights.symmetries(part)
             points = training_features(encoder, x, fast_dtype(device))
-            radii, inversion = rival_radii(atlas.charts(), points, labels[part], radius)
+            radii, inversion = rival_radii(atlas.charts(), points, part_labels, radius)
             shortfall = torch.logsumexp((_AIM * radius - radii) / softness, 1)
             loss = functional.softplus(shortfall).mean() + _INVERSION_WEIGHT * inversion.mean()
             loss.backward()
@@ -131,8 +121,8 @@ def train_orthogonal(
         scale=given.scale or 1,
     )
     model = AtlasClassifier(tensors, encoder, data.classes, data.preparation)
-    used = [name for name, row in zip(SYMMETRIES, weights.symmetries, strict=True) if row.any()]
-    model.record = {"settings": asdict(settings), "threat": str(threat), "symmetries": used}
+    model.record = {"settings": asdict(settings), "threat": str(threat)}
+    model.record["symmetries"] = weights.symmetries.names
     return model
 
 
