@@ -131,7 +131,7 @@ def test_the_training_gradient_of_the_pair_margins_is_autograds(least_wide, monk
     points = torch.randn(5, 3, 2, rows.shape[2], dtype=torch.float64, requires_grad=True)
     ours = sum(
         s.rival.sin().sum() + s.own.cos().sum()
-        for s in PairMargins(charts, own, rivals).at_each(points)
+        for s in PairMargins(charts, own, rivals, is_training=True).at_each(points)
     )
     rival = (
         torch.einsum("bmld,bmrd->bmlr", points, rows[rivals]) + charts.offsets[rivals][:, :, None]

@@ -25,6 +25,7 @@ NETWORKS = {
 PROCESSOR = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
 SETTINGS = {
     "orthogonal": {"encoder": "orthogonal", "threat": "l2:0.1", "scale": 0.1, "epochs": 25},
+    "interval": {"encoder": "interval", "threat": "linf:0.02", "scale": 0.25, "epochs": 60},
     "smoothed": {"threat": "l2:0.1", "epochs": 3},
     "plain": {"threat": "l2:0"},
 }
@@ -75,12 +76,12 @@ def test_the_saved_model_is_the_trained_one_and_says_what_it_proves(trained):
     loaded = preimage.load(path)
     torch.testing.assert_close(loaded.query(x), model.query(x))
     result = preimage.evaluate(loaded, (x, y))
-    expected = {"orthogonal": (1, 1), "smoothed": (1, 0.999), "plain": (None, None)}[kind]
+    expected = {"smoothed": (1, 0.999), "plain": (None, None)}.get(kind, (1, 1))
     assert (result.accuracy, result.certified_accuracy, result.confidence) == (1, *expected)
     assert loaded.confidence == loaded.record["held_out"]["confidence"] == expected[1]
-    assert not loaded.proves("linf:0.01")
-    with pytest.raises(preimage.Error, match="proves nothing" if kind == "plain" else "inf"):
-        loaded.certify(x, "l2:0.1" if kind == "plain" else "linf:0.01")
+    assert loaded.proves("linf:0.01") == (kind == "interval")
+    with pytest.raises(preimage.Error, match="proves nothing" if kind == "plain" else "l0"):
+        loaded.certify(x, "l2:0.1" if kind == "plain" else "l0:1")
     assert loaded(x[:0]).shape == (0, 3)
 
 
@@ -91,7 +92,7 @@ def test_gradients_explanations_and_unfamiliar_images(trained):
     found = preimage.explain(model, x[0])
     assert (found.label, found.images.shape) == ("0", x.shape)
     assert torch.equal(found.seen, x[0])
-    if kind == "orthogonal":
+    if kind in ("orthogonal", "interval"):
         assert (model.query(found.images) - model.query(x)).norm() < (
             model.query(x) - model.query(x)[0]
         ).norm()
@@ -120,9 +121,9 @@ def test_classify_and_export(trained, cli, tmp_path):
         np.testing.assert_allclose(scores, model(x), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["orthogonal", "smoothed"])
+@pytest.mark.parametrize("kind", ["orthogonal", "interval", "smoothed"])
 def test_a_stopped_training_resumes_to_the_same_weights(kind, network, tmp_path, monkeypatch):
-    settings = {"encoder": network} | SETTINGS[kind] | {"epochs": 12 if kind == "orthogonal" else 3}
+    settings = {"encoder": network} | SETTINGS[kind] | {"epochs": 3 if kind == "smoothed" else 12}
     steps, real = [], training_loop.seeded
 
     def seeded(*parts):
@@ -153,6 +154,20 @@ def test_each_feature_is_computed_once_in_the_estimator(network, monkeypatch):
     assert estimator.score(x.transpose(0, 2, 3, 1), y) == 1
 
 
+def test_photographs_that_are_too_many_to_hold_give_the_same_model(network, tmp_path, monkeypatch):
+    for index, (image, label) in enumerate(zip(*tinted(9), strict=True)):
+        (folder := tmp_path / str(int(label))).mkdir(exist_ok=True)
+        picture = Image.fromarray((255 * image).byte().permute(1, 2, 0).numpy())
+        picture.resize((90, 80)).save(folder / f"{index}.png")
+    held = preimage.train(tmp_path, "l2:0.1", encoder=network, epochs=1)
+    monkeypatch.setattr(encoder_choice, "_MOST_HELD_VALUES", 0)
+    data, _ = encoder_choice.read_with_encoder(tmp_path, network, None, "atlas", {})
+    assert data.images[0].numel() < 4000
+    streamed = preimage.train(tmp_path, "l2:0.1", encoder=network, epochs=1)
+    assert (streamed.preparation, streamed.record) == (held.preparation, held.record)
+    torch.testing.assert_close(streamed.state_dict(), held.state_dict())
+
+
 def clutter(count, side):
     images = functional.interpolate(torch.rand(count, 3, 4, 4), side)
     return images, torch.arange(count) % 3
@@ -162,7 +177,8 @@ def clutter(count, side):
     ("make", "threat", "name", "side"),
     [
         (lambda: clutter(1200, 8), None, "orthogonal", 8),
-        (lambda: clutter(1200, 8), "linf:0.01", "pixels", 8),
+        (lambda: clutter(1200, 8), "linf:0.01", "interval", 8),
+        (lambda: clutter(60, 8), "linf:0.01", "pixels", 8),
         (lambda: clutter(60, 8), None, "pixels", 8),
         (lambda: clutter(30, 80), "l2:0.5", "hf:facebook/dinov2-small", 80),
         (lambda: clutter(12, 240), None, "hf:facebook/dinov2-small", 224),
@@ -198,6 +214,8 @@ def test_poor_accuracy_gets_advice(capsys):
     [
         ({"encoder": "resnet"}, "unknown encoder"),
         ({"encoder": "orthogonal", "threat": "linf:0.1"}, "L2 alone"),
+        ({"encoder": "interval", "threat": "l2:0.1"}, "L∞ alone"),
+        ({"encoder": "interval", "rank": 3}, "no setting rank"),
         ({"encoder": "orthogonal", "threat": "l2:0"}, "above 0"),
         ({"encoder": "pixels", "sigma": 0.5}, "no setting sigma"),
         ({"encoder": "orthogonal", "generator": "gan"}, "only the atlas"),

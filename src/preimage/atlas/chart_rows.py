@@ -63,6 +63,31 @@ class GatheredRows:
         return weights @ self.gathered
 
 
+class IndexedRows:
+    """The same without a graph, for one point a group. It reads the rows where they lie."""
+
+    def __init__(self, charts: Charts, index: Tensor) -> None:
+        self.charts, self.shape = charts, index.shape
+        _, rows, dimensions = charts.rows.shape
+        self.rows, self.columns = (
+            index.int().view(-1, 1) * size + torch.arange(size, device=index.device).int()
+            for size in (rows, dimensions)
+        )
+
+    def apply(self, points: Tensor) -> Tensor:
+        weights = points.expand(*self.shape, -1).flatten(0, 1)
+        sums = _weighted_sums(self.charts.columns, self.columns, weights)
+        return sums.view(len(points), 1, self.shape[1] * sums.shape[1])
+
+    def combine(self, weights: Tensor) -> Tensor:
+        index = self.rows.view(self.shape[0], weights.shape[2])
+        return _weighted_sums(self.charts.rows.flatten(0, 1), index, weights[:, 0])[:, None]
+
+
+def _weighted_sums(table: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    return functional.embedding_bag(index, table, per_sample_weights=weights, mode="sum")
+
+
 class GroupedRows:
     """The same, with one product for each chart: a few wide charts are too costly to copy."""
 
@@ -92,6 +117,10 @@ def is_wide(charts: Charts) -> bool:
     return len(charts.rows) <= _MOST_WIDE_CHARTS and charts.rows[0].numel() >= _LEAST_WIDE_ELEMENTS
 
 
-def chosen_rows(charts: Charts, index: Tensor) -> GatheredRows | GroupedRows:
-    """For the charts `index [P, T]`."""
-    return (GroupedRows if is_wide(charts) else GatheredRows)(charts, index)
+def chosen_rows(
+    charts: Charts, index: Tensor, is_single: bool
+) -> GatheredRows | IndexedRows | GroupedRows:
+    """For the charts `index [P, T]`. `is_single` promises one point a group, and no graph."""
+    if is_wide(charts):
+        return GroupedRows(charts, index)
+    return (IndexedRows if is_single and charts.rank else GatheredRows)(charts, index)

@@ -88,6 +88,11 @@ class Charts:
         return torch.cat([self.directions, -2 * self.centres[:, None]], 1)
 
     @cached_property
+    def columns(self) -> Tensor:
+        """`[G × D, r + 1]`: the columns of each chart's `rows`."""
+        return self.rows.mT.flatten(0, 1).contiguous()
+
+    @cached_property
     def offsets(self) -> Tensor:
         along = (self.centres[:, None] * self.directions).sum(-1)
         return torch.cat([-along, self.centres.square().sum(1, keepdim=True)], 1)

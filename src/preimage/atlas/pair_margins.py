@@ -38,12 +38,15 @@ class Projections:
 
 
 class PairMargins:
-    def __init__(self, charts: Charts, own: Tensor, rivals: Tensor) -> None:
+    def __init__(
+        self, charts: Charts, own: Tensor, rivals: Tensor, is_training: bool = False
+    ) -> None:
         """`own [B, T]` and `rivals [B, M]` index the charts."""
         self.charts, self.own, self.rivals = charts, own, rivals
-        self.own_rows = chosen_rows(charts, own)
+        is_single = rivals.shape[1] == 1 and not is_training
+        self.own_rows = chosen_rows(charts, own, is_single)
         self.own_offsets = gather(charts.offsets, own)[:, None]
-        self.rival_rows = chosen_rows(charts, rivals.reshape(-1, 1))
+        self.rival_rows = chosen_rows(charts, rivals.reshape(-1, 1), is_single)
         self.rival_offsets = gather(charts.offsets, rivals)
 
     def at(self, points: Tensor) -> Projections:

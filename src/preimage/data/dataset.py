@@ -25,6 +25,10 @@ class Data:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def pixels(self, rows: Tensor) -> Tensor:
+        """The images numbered `rows`, as `preparation` makes them."""
+        return self.images[rows]
+
     def take(self, indices: Tensor) -> "Data":
         """The images at `indices`, which are positions or a mask."""
         names = self.names and tuple(
@@ -48,6 +52,15 @@ class Data:
         order = stratified_order(self.labels, seed)
         held = order[self.labels.bincount()[self.labels[order]] > 1][:count]
         return torch.zeros(len(self), dtype=torch.bool).index_fill_(0, held, True)
+
+
+class StreamedData(Data):
+    """Files that are too many to hold. `images` has small copies, and `pixels` reads the files."""
+
+    def pixels(self, rows: Tensor) -> Tensor:
+        assert self.names
+        found = self.preparation([self.names[row] for row in rows.tolist()])
+        return torch.from_numpy(found).to(self.images.device)
 
 
 def sample_indices(labels: Tensor, count: int | None, seed: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Which encoder suits the data, and the size at which it needs the images."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,10 +10,9 @@ from torch.nn import functional
 from preimage.atlas.settings import AtlasSettings
 from preimage.atlas.training.defaults import is_two_tone
 from preimage.data.augmentation import has_blank_border
-from preimage.data.dataset import Data
-from preimage.data.limits import MAX_VALUES
+from preimage.data.dataset import Data, StreamedData
 from preimage.data.pictures.batches import typical_shape
-from preimage.data.pictures.preparation import KEPT_PIXELS, REDUCED_PIXELS
+from preimage.data.pictures.preparation import KEPT_PIXELS, REDUCED_PIXELS, Preparation
 from preimage.data.reader import read
 from preimage.data.validation import check_images
 from preimage.errors import require
@@ -25,7 +24,7 @@ from preimage.threats import L2, Linf, Threat
 PIXELS, ORTHOGONAL, INTERVAL = OWN_ENCODERS = "pixels", "orthogonal", "interval"
 PRETRAINED = "hf:facebook/dinov2-small"
 
-_PHOTO_SIDE = 224
+_PHOTO_SIDE, _MOST_HELD_VALUES = 224, 250_000_000
 _QUERIES, _NEIGHBOURS = 500, 10_000
 # Pixels serve while nearest neighbours close this share of the gap between guessing and 100%.
 _SERVES_SHAPES, _SERVES_PHOTOS = 0.6, 0.9
@@ -102,10 +101,12 @@ def read_with_encoder(
     else:
         choice = EncoderChoice(str(encoder), "you asked for it")
     if choice.is_pretrained and (height, width) != data.images.shape[2:]:
-        fitting = math.isqrt(MAX_VALUES // (2 * data.images.shape[:2].numel()))
-        side = min(_PHOTO_SIDE, fitting)
-        options["size"] = (side, side) if height * width > side**2 else (height, width)
-        data = read(source, **options)
+        size = (_PHOTO_SIDE,) * 2 if height * width > _PHOTO_SIDE**2 else (height, width)
+        shape = (data.images.shape[1], *size)
+        if data.names and len(data) * math.prod(shape) > _MOST_HELD_VALUES:
+            large = replace(Preparation.suited_to(shape, size, False), bits=data.preparation.bits)
+            return StreamedData(**vars(data) | {"preparation": large}), choice
+        data = read(source, **options | {"size": size})
     return data, choice
 
 

@@ -110,11 +110,11 @@ def train(
             part, images=part.images.float().to(where), labels=part.labels.to(where)
         ), run
 
-    def fit_to(part: Data) -> InversionClassifier:
+    def fit_to(part: Data, is_trial: bool) -> InversionClassifier:
         part, run = prepared(part)
         model: InversionClassifier
         if isinstance(chosen, AtlasSettings):
-            model = _TRAINERS[choice.name](part, parsed, chosen, run)
+            model = _TRAINERS[choice.name](part, parsed, chosen, replace(run, is_trial=is_trial))
         else:
             model = GanClassifier(chosen, part.classes, part.preparation)
             networks = train_gan(part.images, part.labels, len(part.classes), chosen, run)
@@ -139,10 +139,11 @@ def train(
                 )
             model = trainer.fit(torch.arange(len(data), device=where))
         else:
-            model = fit_to(data.take(~is_held))
+            refits = generator == "atlas" and len(data) < _REFIT_BELOW and len(held_out) > 0
+            model = fit_to(data.take(~is_held), refits)
             found = _measure(model, held_out) if len(held_out) else None
-            if generator == "atlas" and len(data) < _REFIT_BELOW and found:
-                model = fit_to(data)
+            if refits:
+                model = fit_to(data, False)
     model.record.update(held_out=None, seed=seed, images=len(data))
     if found:
         _record(model, found, held_out.labels)
@@ -187,7 +188,8 @@ def _sample_proofs(model: AtlasClassifier, held_out: Data, seed: int) -> dict[st
     if not isinstance(model, SmoothedAtlas):
         return {"certified_accuracy": None}
     sample, threat = held_out.sample(_SMOOTHED_IMAGES, seed), model.record["threat"]
-    x, labels = sample.images.float().to(model.device), sample.labels.to(model.device)
+    x = sample.pixels(torch.arange(len(sample))).float().to(model.device)
+    labels = sample.labels.to(model.device)
     with seeded(seed, "held out"):
         vote = replace(model.vote, max_draws=_SMOOTHED_DRAWS)
         # The true class needs no draws to be chosen.

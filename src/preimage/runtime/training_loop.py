@@ -34,6 +34,8 @@ class Run:
     identity: str = ""
     checkpoints: Path | None = None
     progress: bool = False
+    is_trial: bool = False
+    """Whether the model is only to be measured on held-out images, and then trained again."""
 
     def including(self, *settings: object) -> "Run":
         return replace(self, identity=f"{derive_seed(self.identity, self.seed, settings):08x}")

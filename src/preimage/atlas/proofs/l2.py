@@ -11,7 +11,8 @@ from preimage.atlas.proofs.quick_bounds import Screen
 
 # Own charts in play, and rounds of search. Most pairs are settled by the first stage.
 _STAGES = ((1, 1), (1, 3), (4, 12))
-_SEARCH_STAGES = ((1, 6), (4, 12))
+# For the largest radius: the one stage that clears a pair, and the one that measures the rest.
+_CLEARING, _MEASURING = ((1, 3),), ((4, 10),)
 _CONVEXITY = 0.02
 
 
@@ -29,12 +30,12 @@ class L2Prover(Prover):
         return screen, screen.radii(refined=384 if search else 32)
 
     def holds(self, pairs: Pairs, goal: Tensor, search: bool) -> Tensor:
-        stages = _STAGES[:-1] if search else _STAGES
+        stages = _CLEARING if search else _STAGES
         return _reach(pairs, self.room, goal, goal, stages, False) >= goal
 
     def largest_radius(self, pairs: Pairs, quick: Tensor, goal: Tensor) -> Tensor:
         start = torch.minimum(quick.clamp(min=0.05), goal)
-        return torch.maximum(_reach(pairs, self.room, goal, start, _SEARCH_STAGES, True), quick)
+        return torch.maximum(_reach(pairs, self.room, goal, start, _MEASURING, True), quick)
 
 
 class FeatureL2Prover(L2Prover):

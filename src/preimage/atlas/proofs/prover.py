@@ -8,7 +8,6 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from preimage.atlas.chart_rows import is_wide
 from preimage.atlas.charts import UNIT_ROUNDOFF, Charts
 from preimage.atlas.encoders.base import Encoder
 from preimage.atlas.pair_margins import PairMargins
@@ -16,7 +15,7 @@ from preimage.atlas.proofs.quick_bounds import Screen
 
 # One lost pair settles an image, or lowers its goal, so the worst rivals go first.
 _RIVALS_IN_TURN = (1, 6, None)
-_SCREEN_ELEMENTS, _PAIR_ELEMENTS = 1_000_000, 2_000_000
+_SCREEN_ELEMENTS, _PAIR_ELEMENTS = 1_000_000, 1_200_000
 
 
 @dataclass(frozen=True)
@@ -138,8 +137,7 @@ class Prover(ABC):
 
     def _groups(self, own: Tensor, open_pairs: Tensor) -> Iterator[tuple[Tensor, Pairs]]:
         """`open_pairs [P, 2]` of image and rival, in groups that bound the memory."""
-        copied = 0 if is_wide(self.charts) else self.charts.rows[0].numel()
-        size = max(16, _PAIR_ELEMENTS // (copied + self.pair_images * self.pixels.shape[1]))
+        size = max(16, _PAIR_ELEMENTS // (self.pair_images * self.pixels.shape[1]))
         for start in range(0, len(open_pairs), size):
             images, rivals = open_pairs[start : start + size].unbind(1)
             yield images, Pairs(self.charts, self.pixels[images], own[images], rivals)

@@ -171,7 +171,8 @@ def train_interval(
                 weights.features(weights.symmetries(sample)[0], is_frozen=False)
         batch = weights.symmetries.usable(examples[batch], done, steps, weights.predict)
         radius = threat.radius * min(1, done / _RISE) ** 1.5
-        worst, clean = weights.losses(*weights.symmetries(batch), radius, done >= _FREEZE)
+        x, labels = weights.symmetries(batch)
+        worst, clean = weights.losses(x, labels, radius, done >= _FREEZE)
         # While the boxes are still loose, their full loss would switch every unit off.
         worst = worst / (worst.detach() / math.log(len(data.classes) + 5)).clamp(min=1)
         rate = min(1, (done + 1 / steps) / _WARM_UP, (1 - done) / _COOL_DOWN)
@@ -202,8 +203,8 @@ def _finished(weights: _Weights, data: Data, sample: Tensor) -> AtlasClassifier:
     One more feature, which is always 0, lets a point's distance from it stand for the bias.
     """
     features, folded = weights.features(data.images[sample], is_frozen=True)
-    settings = weights.encoder.stored()[0]
-    encoder = Interval(**settings | {"features": weights.encoder.features + 1}).to(features.device)
+    old = weights.encoder
+    encoder = Interval(old.shape, old.ramps, old.convolutions, old.features + 1).to(features.device)
     for layer, (weight, bias) in zip(encoder.layers, folded, strict=True):
         layer.weight[: len(weight)], layer.bias[: len(bias)] = weight, bias
     mean, rows = features.mean(0), weights.head.weight - weights.head.weight.mean(0)

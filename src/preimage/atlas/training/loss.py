@@ -43,7 +43,7 @@ def training_losses(
             centre, widths = encoder.box(x, threat.radius * shrink.where(shrink < 0.5, 1))
             origin = charts.coordinates(centre)
         chosen = _own_and_rivals(charts, origin, labels, dropout)
-    pair_margins = PairMargins(charts, *chosen)
+    pair_margins = PairMargins(charts, *chosen, is_training=True)
     with torch.no_grad():
         if widths is None:
             change = _worst_in_ball(pair_margins, origin, features, threat.radius * encoder.slope)

@@ -28,7 +28,7 @@ _PLAIN_SIDE = 224
 _USUAL_RADIUS, _SIGMA = 0.5 / 224, 0.8
 _DRAWS, _RADIUS_DRAWS = 16, 128
 _PASSES, _MOST_COPIES, _BATCH_SIZE = 6000, 8, 16
-_DENOISER_STEPS, _DENOISER_BATCH, _DENOISER_RATE = 1500, 4, 0.003
+_DENOISER_IMAGES, _DENOISER_STEPS, _DENOISER_BATCH, _DENOISER_RATE = 1000, 1500, 4, 0.003
 # How much more than it is the noise's variance counts, and the ridge, in mean variances.
 _CONSISTENCY, _RIDGE = 2.0, 1.0
 _THUMBNAILS, _THUMBNAIL_SIDE = 500, 64
@@ -61,13 +61,14 @@ class PretrainedTrainer(nn.Module):
             encoder = Pretrained(loaded, shape, side, denoises=self.sigma > 0)
         # Not a submodule, so that no checkpoint holds the network.
         vars(self)["encoder"] = encoder.to(data.images.device)
-        size = _fit_side(encoder, data.images[:1], source)
+        size = _fit_side(encoder, data.pixels(torch.arange(1)), source)
         usual_copies = min(max(_PASSES // len(data), 1), _MOST_COPIES) if self.sigma else 0
         copies = usual_copies if given.epochs is None else math.ceil(given.epochs)
         self.given = replace(given, epochs=(copies := max(copies, 1) if self.sigma else 0))
         run = run.including(source, loaded.revision, self.sigma, copies)
         if encoder.denoiser:
-            _train_denoiser(encoder.denoiser, data.images, self.sigma, run)
+            rows = stratified_order(data.labels.cpu(), run.seed)[:_DENOISER_IMAGES].sort().values
+            _train_denoiser(encoder.denoiser, data.pixels(rows), self.sigma, run)
         # Float16 halves the file. Rounding now makes the saved model the measured one.
         for weight in encoder.requires_grad_(False).parameters():
             weight.copy_(weight.half())
@@ -75,16 +76,16 @@ class PretrainedTrainer(nn.Module):
         self._compute_features(run)
 
     def _compute_features(self, run: Run) -> None:
-        images, flat = self.data.images, self.features.flatten(0, 1)
+        data, flat = self.data, self.features.flatten(0, 1)
         batches = torch.arange(len(flat), device=flat.device).split(_BATCH_SIZE)
 
         quick = copy.deepcopy(self.encoder)
-        quick.network.to(fast_dtype(images.device))
+        quick.network.to(fast_dtype(flat.device))
 
         @torch.no_grad()
         def step(_: Tensor, done: float) -> Tensor:
             rows = batches[round(done * len(batches))]
-            x, is_copy = images[rows % len(images)], rows >= len(images)
+            x, is_copy = data.pixels(rows % len(data)), rows >= len(data)
             x = x + self.sigma * is_copy.view(-1, 1, 1, 1) * torch.randn_like(x)
             with low_precision(x.device):
                 flat[rows] = quick.raw_features(x).float()
@@ -103,8 +104,9 @@ class PretrainedTrainer(nn.Module):
         with seeded(self.seed, "charts"):
             atlas = first_charts(points, labels.repeat(len(raw)), classes, charts, rank, None)
         shown = _shown(labels.cpu(), self.seed).to(labels.device)
-        height, width = (min(side, _THUMBNAIL_SIDE) for side in data.images.shape[2:])
-        thumbnails = functional.adaptive_avg_pool2d(data.images[index[shown]], (height, width))
+        height, width = (min(side, _THUMBNAIL_SIDE) for side in data.preparation.shape[1:])
+        parts = (data.pixels(rows) for rows in index[shown].split(100))
+        thumbnails = torch.cat([functional.adaptive_avg_pool2d(x, (height, width)) for x in parts])
         encoder.thumbnails = (255 * thumbnails).round()
         encoder.thumbnail_features = encoder.whitened(raw[:, shown].mean(0)).half().float()
         encoder.thumbnail_labels = labels[shown].float()

@@ -18,8 +18,9 @@ from preimage.runtime.seeds import seeded
 from preimage.runtime.training_loop import Run, adam, descend, fit, one_cycle, steps_for
 from preimage.threats import Threat
 
-BATCH_SIZE = 256
-_EPOCHS, _OVERLAPPING_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 15, 12, 200, 3500
+_BATCH_SIZE, _SMALL_BATCH_SIZE, _FEW_IMAGES = 256, 96, 2000
+_EPOCHS, _OVERLAPPING_EPOCHS, _MOST_STEPS = 15, 12, 3500
+_LEAST_STEPS, _TRIAL_STEPS = 170, 30
 # The inversion loss keeps the charts on the data. Its weight is this, over its value at the start.
 _BALL_INVERSION, _BOX_INVERSION = 0.05, 0.02
 _MNIST_VARIANCE = 52.0
@@ -45,9 +46,13 @@ def train_atlas(
     epochs = _OVERLAPPING_EPOCHS if overlapping else _EPOCHS
     usual_weight = 0.12 if not threat.is_box and not overlapping else 0.05
     clean_weight = usual_weight if given.clean_weight is None else given.clean_weight
-    steps = steps_for(epochs if given.epochs is None else given.epochs, len(images), BATCH_SIZE)
+    is_few = len(images) < _FEW_IMAGES
+    batch_size = _SMALL_BATCH_SIZE if is_few else _BATCH_SIZE
+    steps = steps_for(epochs if given.epochs is None else given.epochs, len(images), batch_size)
     if given.epochs is None:
         steps = min(max(steps, _LEAST_STEPS), _MOST_STEPS)
+        if is_few:
+            steps = _TRIAL_STEPS if run.is_trial else _LEAST_STEPS
 
     weights = ChartWeights(start)
     variance = (curve(probe) - start.mean).square().sum(1).mean()
@@ -78,7 +83,7 @@ def train_atlas(
         weights.constrain()
         return loss
 
-    sizes = {"examples": len(examples), "batch_size": BATCH_SIZE, "steps": steps}
+    sizes = {"examples": len(examples), "batch_size": batch_size, "steps": steps}
     fit("atlas", step, weights, [optimizer], **sizes, run=run.including(given, threat))
     settings = replace(
         given,
@@ -86,7 +91,7 @@ def train_atlas(
         rank=start.rank,
         dimensions=start.centres.shape[1],
         curve=(curve.low, curve.high),
-        epochs=steps / steps_for(1, len(images), BATCH_SIZE),
+        epochs=steps / steps_for(1, len(images), batch_size),
         warp=augmentation.warp,
         clean_weight=clean_weight,
     )
