@@ -11,15 +11,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from inputs import tinted, triples, write_digits
-from peers import autoattack, madry, three_epochs
+from inputs import characters, tinted, triples, write_digits
+from peers import adversarial_epoch, autoattack, madry, three_epochs
 from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.svm import SVC
+from threats import PEER_NAMES, broken_by_peer
 from timing import cli, command, print_machine, seconds, timed
 
 import preimage
 from preimage import attacks, zoo
+from preimage.models.catalogue import sample_folder
 
 Call = Callable[[], object]
 
@@ -179,6 +181,74 @@ def auditing() -> None:
         row(f"audit: {count} on `{name}`", ours, *peer, line)
 
 
+def encoders() -> None:
+    photos, clothes = characters(1000, seed=5), preimage.read("fashion-mnist", "test")
+    for name, data in [("cifar10", photos), ("fashion-mnist-linf", clothes)]:
+        model, x = preimage.load(name), data.images[:1000]
+        threat, network = model.record["threat"], madry(x.shape[1:]).eval()
+        for count in (1, 1000):
+            theirs = "Madry's network", partial(in_batches, network, x[:count])
+            row(f"encoder, scores: {count:,} by `{name}`", partial(model, x[:count]), *theirs)
+        scores = "its own scores", partial(model, x)
+        row(f"encoder, certify: 1,000 by `{name}`", partial(model.certify, x, threat), *scores)
+        line = ["classify", sample_folder("fashion-mnist"), "--model", name]
+        radius = partial(model.radius, x, threat.partition(":")[0])
+        row(f"encoder, radius: 1,000 by `{name}`", radius, *scores, line)
+
+
+def other_proofs() -> None:
+    x, y = digits.images[:100], digits.labels[:100]
+    for threat in ("l0:8", "l1:8", "patch:3"):
+        peer = "one PGD run", partial(attacks.pgd, mnist, x, y, threat, steps=100)
+        line = ["evaluate", "mnist", "mnist", "--threat", threat, "--limit", 100]
+        row(f"sparse proof: 100 at {threat}", partial(mnist.certify, x, threat), *peer, line)
+    network, x = zoo.load("adversarial-training"), x[:20]
+    smoothed = preimage.smooth(network, 0.25)
+
+    def fixed_draws() -> None:
+        for image in x:
+            in_batches(network, image + 0.25 * torch.randn(1100, *image.shape))
+
+    line = ["smooth", "adversarial-training", "mnist", "--sigma", 0.25, "--limit", 20]
+    peer = "Cohen's 100 + 1,000 draws", fixed_draws
+    row("smooth: 20 at l2:0.25", partial(smoothed.certify, x, "l2:0.25"), *peer, line)
+
+
+def other_audits() -> None:
+    network, data = zoo.load("adversarial-training"), digits.sample(30)
+    x, y, file = data.images, data.labels, work / "network.onnx"
+    free = [{0: torch.export.Dim("batch", max=2**20)}]
+    torch.onnx.export(network, (x,), file, dynamic_shapes=free, verbose=False)
+
+    def line(model: object, threat: str, *more: object) -> list:
+        return ["audit", model, "mnist", "--threat", threat, "--limit", 30, *more]
+
+    ours, peer = (partial(preimage.audit, model, x, y, "linf:0.3") for model in (file, network))
+    reports = [work / "onnx", work / "torch"]
+    saved = line(file, "linf:0.3", "-o", reports[0])
+    row("threats, ONNX audit: 30 at linf:0.3", ours, "the torch audit", peer, saved)
+    for threat in ("l1:4", "l0:3", "patch:3", "rotate:30", "l2"):
+        ours, peer = partial(preimage.audit, network, x, y, threat), ("", None)
+        if ":" in threat:
+            within = preimage.Threat.parse(threat)
+            peer = PEER_NAMES[within.norm], partial(broken_by_peer, network, x, y, within)
+        row(f"threats, audit: 30 at {threat}", ours, *peer, line("adversarial-training", threat))
+    preimage.audit(network, x, y, "linf:0.3", folder=reports[1])
+    compared = partial(preimage.compare, reports)
+    row("threats, compare: 2 reports", compared, line=["compare", *reports])
+
+
+def hardening() -> None:
+    network, data = zoo.load("undefended"), preimage.read("mnist", limit=2000)
+    ours = partial(
+        preimage.harden, network, data, "linf:0.1", epochs=1, audit_images=0, progress=False
+    )
+    options = "--threat linf:0.1 --limit 2000 --epochs 1 --audit-images 0 -o".split()
+    line = ["harden", "undefended", "mnist", *options, work / "hard.safetensors"]
+    peer = "a loop on Foolbox's PGD", partial(adversarial_epoch, network, data, 0.1)
+    row("harden: an epoch of 2,000", ours, *peer, line)
+
+
 def reproducing() -> None:
     from preimage.paper.inversion_paper import reproduce
 
@@ -194,6 +264,10 @@ GROUPS = {
     "train": own_data,
     "export": deploying,
     "audit": auditing,
+    "encoder": encoders,
+    "sparse smooth": other_proofs,
+    "threats": other_audits,
+    "harden": hardening,
     "reproduce": reproducing,
 }
 

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 import preimage
 from preimage.reports.pictures import as_picture
@@ -25,6 +26,23 @@ def tinted(split: str, count: int) -> preimage.Data:
     tints = torch.arange(len(data)) % 3
     colours = (0.4 + 0.6 * torch.eye(3))[tints, :, None, None]
     return preimage.read((data.images * colours, 3 * data.labels + tints))
+
+
+def characters(count: int, seed: int) -> preimage.Data:
+    """Ten characters on 32×32 pixels, each of a random size, place, colour and ground."""
+    random, images = np.random.default_rng(seed), []
+    for index in range(count):
+        ground = random.integers(256, size=3)
+        while np.abs((ink := random.integers(256, size=3)) - ground).sum() < 200:
+            pass
+        picture = Image.new("RGB", (32, 32), tuple(ground.tolist()))
+        font = ImageFont.load_default(int(random.integers(16, 23)))
+        place = tuple(random.integers(9, 24, 2).tolist())
+        ImageDraw.Draw(picture).text(
+            place, "ABEGKMRS47"[index % 10], tuple(ink.tolist()), font, "mm"
+        )
+        images.append(np.asarray(picture))
+    return preimage.read((np.stack(images), np.arange(count) % 10))
 
 
 def write_digits(folder: Path, count: int, photos: bool = False) -> Path:

@@ -1,5 +1,7 @@
 """What people would use in place of preimage."""
 
+import copy
+
 import torch
 from pyautoattack import AutoAttack
 from torch import nn
@@ -24,6 +26,19 @@ def three_epochs(data: preimage.Data) -> None:
             optimizer.zero_grad()
             nn.functional.cross_entropy(network(data.images[batch]), data.labels[batch]).backward()
             optimizer.step()
+
+
+def adversarial_epoch(network: nn.Module, data: preimage.Data, radius: float) -> None:
+    import foolbox
+
+    network, attack = copy.deepcopy(network), foolbox.attacks.LinfPGD(0.3, steps=8)
+    optimizer = torch.optim.Adam(network.requires_grad_().parameters())
+    model = foolbox.PyTorchModel(network.eval(), (0, 1))
+    for batch in torch.randperm(len(data)).split(64):
+        found = attack.run(model, data.images[batch], data.labels[batch], epsilon=radius)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(network(found), data.labels[batch]).backward()
+        optimizer.step()
 
 
 def autoattack(model: nn.Module, x: torch.Tensor, y: torch.Tensor, threat: str) -> torch.Tensor:

@@ -20,7 +20,7 @@ from preimage.threats.spatial import warp
 # Each network's images and threats.
 PEERS = {
     "mnist-pgd-linf": (60, "l1:4 l0:3 patch:3 rotate:30 shift:3"),
-    "cifar10-pgd-linf": (40, "l1:8 l0:2 patch:2 rotate:10 shift:2"),
+    "cifar10-fgsm-linf": (40, "l1:8 l0:2 patch:2 rotate:10 shift:2"),
 }
 THREATS = "l2:1.58 linf:0.3 l1:8 l0:8 patch:3 rotate:30 shift:3 rotate:30+shift:3".split()
 # Each model's images and effort.
@@ -31,8 +31,16 @@ MODELS = {
     "adversarial-training": (50, "standard"),
 }
 PROOF_IMAGES = 500
+PEER_NAMES = {
+    "l1": "FMN, 1,000 steps",
+    "l0": "greedy pixels",
+    "patch": "every solid patch",
+    "rotate": "every whole angle",
+    "shift": "every whole shift",
+}
 
 
+@torch.no_grad()
 def leads(model: nn.Module, points: Tensor, label: Tensor) -> Tensor:
     scores = torch.cat([model(part) for part in points.split(256)])
     return scores.index_fill(1, label, -torch.inf).amax(1) - scores[:, label]
@@ -71,17 +79,17 @@ def whole_poses(model: nn.Module, image: Tensor, label: Tensor, threat: Threat) 
     return bool(leads(model, warp(image.expand(len(poses), -1, -1, -1), poses), label).max() > 0)
 
 
-def broken_by_peer(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> tuple[str, Tensor]:
+def broken_by_peer(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
     if threat.norm == "l1":
         import foolbox
 
         attack = foolbox.attacks.L1FMNAttack(steps=1000)
         found = attack.run(foolbox.PyTorchModel(model, (0, 1)), x, y)
         is_wrong = model(found).argmax(1) != y
-        return "FMN, 1,000 steps", is_wrong & (threat.size(found - x) <= threat.radius)
+        return is_wrong & (threat.size(found - x) <= threat.radius)
     attack = {"l0": greedy_pixels, "patch": solid_patches}.get(threat.norm, whole_poses)
     broken = [attack(model, image, label, threat) for image, label in zip(x, y, strict=True)]
-    return attack.__name__.replace("_", " "), torch.tensor(broken)
+    return torch.tensor(broken)
 
 
 def survivors(report: preimage.Report) -> Tensor:
@@ -99,7 +107,8 @@ def peers(cifar: str, *names: str) -> None:
             start = time.process_time()
             ours = survivors(report := preimage.audit(model, x, y, threat))
             middle, theirs = time.process_time(), model(x).argmax(1) == y
-            name, broken = broken_by_peer(model, x[theirs], y[theirs], threat)
+            name = PEER_NAMES[threat.norm]
+            broken = broken_by_peer(model, x[theirs], y[theirs], threat)
             theirs[theirs.clone()] = ~broken
             print(
                 f"| {network.name} | {count} | {threat} | {int(ours.sum())}{mark(report)} | {name}"

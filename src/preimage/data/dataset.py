@@ -13,6 +13,8 @@ from preimage.runtime.seeds import generator_for
 
 @dataclass(frozen=True, eq=False)
 class Data:
+    """Prepared images with their labels, as `read` returns them."""
+
     images: Tensor = field(repr=False)
     """float32 `[N, C, H, W]` in [0, 1]."""
     labels: Tensor = field(repr=False)

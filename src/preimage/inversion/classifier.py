@@ -57,6 +57,7 @@ class InversionClassifier(nn.Module, ABC):
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
+        """The channels, height and width of an image."""
         return self.preparation.shape
 
     @property
@@ -152,6 +153,7 @@ class InversionClassifier(nn.Module, ABC):
 
     @property
     def has_proofs(self) -> bool:
+        """Whether the model has a proof for any threat."""
         return False
 
     @property
@@ -166,6 +168,7 @@ class InversionClassifier(nn.Module, ABC):
     def certificate(
         self, x: Tensor, threat: str | Threat, labels: Tensor | None = None
     ) -> Certificate:
+        """Each image's label, and what is proved of it: at a threat, or in a bare norm."""
         raise Error("this model is inverted by iteration, which proves nothing: use an atlas model")
 
     def certify(self, x: Tensor, threat: str | Threat) -> Tensor:

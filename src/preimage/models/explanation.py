@@ -47,7 +47,18 @@ class Explanation:
 def explain(
     model: InversionClassifier | PathLike, image: PathLike | Image.Image | Tensor
 ) -> Explanation:
-    """Why `model` gives `image` its label. A tensor `[C, H, W]` is taken as already prepared."""
+    """Show why a model gives an image its label.
+
+    Args:
+        model: A model, its bundled name or its file.
+        image: An image file or a PIL image. A tensor `[C, H, W]` is taken as already prepared.
+
+    Returns:
+        The label, and each class's closest image with its loss. `save(path)` draws them.
+
+    Raises:
+        Error: The model cannot be loaded, or the image cannot be read.
+    """
     model = as_model(model)
     x = (
         model.prepare(image)
@@ -68,7 +79,16 @@ def explain(
 
 
 def save_samples(model: InversionClassifier, path: PathLike, columns: int = 16) -> None:
-    """Draw a sheet of random images from the generator, with one row for each class."""
+    """Draw a sheet of random images from the generator, with one row for each class.
+
+    Args:
+        model: A trained model.
+        path: The picture to write. It replaces only an earlier sheet.
+        columns: The images of each class.
+
+    Raises:
+        Error: `path` holds another file, or cannot be written.
+    """
     from preimage.reports.pictures import save_sheet
 
     labels = torch.arange(min(len(model.classes), _MAX_SHEET_CLASSES)).repeat_interleave(columns)

@@ -42,6 +42,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Audits of one threat on the same data, ranked."""
+
     entries: list[Entry]
     """The most robust first."""
 

@@ -61,7 +61,10 @@ class _ByThreat(dict[str, "Report"]):
 
 @dataclass(frozen=True, eq=False)
 class Report:
+    """What an audit found. `report.json` has the same fields, but for the images."""
+
     verdict: str
+    """The result, in one sentence."""
     status: str
     """`complete`, `partial` or `inconclusive`. Only `complete` passes a gate."""
     stopped_by: str | None
