@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from preimage.atlas.charts import Charts
 from preimage.atlas.encoders.base import Encoder
 from preimage.atlas.encoders.kinds import ENCODERS
+from preimage.atlas.novelty import PixelNovelty
 from preimage.atlas.proofs import PROVERS
 from preimage.atlas.proofs.feature_box import FeatureBoxProver
 from preimage.atlas.proofs.l2 import FeatureL2Prover
@@ -24,7 +25,7 @@ from preimage.runtime.kernels import full_precision, is_exact
 from preimage.runtime.seeds import generator_for
 from preimage.threats import L2, Linf, Threat
 
-_PREFIX = "encoder."
+_PREFIX, _NOVELTY = "encoder.", "pixel_novelty."
 _CHUNK_ELEMENTS = 2_000_000
 _PROOF_ELEMENTS = 1_000_000
 # Below these sizes, the exhaustive search is over before a shortlist has paid for itself.
@@ -52,6 +53,8 @@ class AtlasClassifier(InversionClassifier):
         self.encoder = encoder
         for name in ("mean", "basis", "centres", "directions"):
             self.register_buffer(name, tensors.get(name))
+        own = {k.removeprefix(_NOVELTY): v for k, v in tensors.items() if k.startswith(_NOVELTY)}
+        self.pixel_novelty = PixelNovelty(**own) if own else None
         self._charts: Charts | None = None
         self._shortlist: tuple[Charts, Shortlist | None] | None = None
         self.register_load_state_dict_post_hook(AtlasClassifier._forget_charts)
@@ -171,6 +174,8 @@ class AtlasClassifier(InversionClassifier):
         return self.encoder(x) if self.encoder.is_pixelwise else x
 
     def novelty(self, x: Tensor, scores: Tensor) -> Tensor:
+        if self.pixel_novelty:
+            return self.pixel_novelty(x, -scores.amax(1))
         return super().novelty(x, scores) if self.encoder.is_pixelwise else -scores.amax(1)
 
     def generate(self, labels: Tensor, seed: int = 0) -> Tensor:

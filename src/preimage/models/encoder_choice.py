@@ -105,8 +105,9 @@ def read_with_encoder(
         shape = (data.images.shape[1], *size)
         if data.names and len(data) * math.prod(shape) > _MOST_HELD_VALUES:
             large = replace(Preparation.suited_to(shape, size, False), bits=data.preparation.bits)
-            return StreamedData(**vars(data) | {"preparation": large}), choice
-        data = read(source, **options | {"size": size})
+            return StreamedData(data.images, data.labels, data.classes, large, data.names), choice
+        options["size"] = size
+        data = read(source, **options)
     return data, choice
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from preimage.atlas.model import AtlasClassifier
+from preimage.atlas.novelty import PixelNovelty
 from preimage.atlas.proofs import PROVERS
 from preimage.atlas.settings import AtlasSettings
 from preimage.atlas.smoothed import SmoothedAtlas
@@ -42,7 +43,7 @@ from preimage.threats import Threat
 
 _TRAINERS = {PIXELS: train_atlas, ORTHOGONAL: train_orthogonal, INTERVAL: train_interval}
 _MAX_HELD_OUT = 3000
-_FAMILIAR_SHARE = 0.995
+_FAMILIAR_SHARE, _NOVELTY_IMAGES = 0.995, 3000
 # Below this many images, each one counts: the atlas is trained again with the held-out ones.
 _REFIT_BELOW = 10_000
 _SMOOTHED_IMAGES, _SMOOTHED_DRAWS = 25, 120
@@ -115,6 +116,10 @@ def train(
         model: InversionClassifier
         if isinstance(chosen, AtlasSettings):
             model = _TRAINERS[choice.name](part, parsed, chosen, replace(run, is_trial=is_trial))
+            if choice.name != PIXELS:
+                x = part.sample(_NOVELTY_IMAGES, seed).images
+                with seeded(seed, "novelty"):
+                    model.pixel_novelty = PixelNovelty.fitted(x, -model(x).amax(1))
         else:
             model = GanClassifier(chosen, part.classes, part.preparation)
             networks = train_gan(part.images, part.labels, len(part.classes), chosen, run)

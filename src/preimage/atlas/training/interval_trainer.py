@@ -25,7 +25,10 @@ _USUAL_RADIUS = 2 / 255
 _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 12, 600, 6000
 # Only the first images of a batch also pass without a box, for the clean loss and the statistics.
 _BATCH_SIZE, _CLEAN_IMAGES, _CLEAN_WEIGHT = 128, 32, 0.5
-_RATE, _DECAY, _WARM_UP, _COOL_DOWN = 0.04, 0.05, 0.02, 0.7
+# At the weights' rate, most units would soon switch themselves off.
+_RATE, _NORM_RATE = 0.04, 0.005
+# The weight decay is this, over the number of steps.
+_DECAY, _WARM_UP, _COOL_DOWN = 40, 0.02, 0.7
 # The shares of training in which the radius rises, and after which the statistics stay fixed.
 _RISE, _FREEZE = 0.3, 0.7
 # First weights are normal numbers raised to this power, so that a unit starts with few inputs.
@@ -158,8 +161,8 @@ def train_interval(
     roots = [layer.root for layer in weights.layers]
     others = [p for layer in weights.layers for p in (layer.gain, layer.shift)]
     groups: list[dict[str, Any]] = [
-        {"params": roots, "weight_decay": _DECAY},
-        {"params": [*others, *weights.head.parameters()], "weight_decay": 0},
+        {"params": roots, "weight_decay": _DECAY / max(steps, _LEAST_STEPS)},
+        {"params": [*others, *weights.head.parameters()], "weight_decay": 0, "lr": _NORM_RATE},
     ]
     optimizer = torch.optim.AdamW(groups, _RATE, (0.9, 0.99), fused=True)
     order = torch.randperm(len(examples), generator=generator_for(run.seed, "statistics"))
