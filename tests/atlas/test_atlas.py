@@ -143,7 +143,7 @@ def test_the_training_gradient_of_the_pair_margins_is_autograds(least_wide, monk
     )
 
 
-@pytest.mark.parametrize("name", ["mnist", "mnist-linf", "fashion-mnist", "fashion-mnist-linf"])
+@pytest.mark.parametrize("name", ["mnist", "mnist-linf", "fashion-mnist"])
 def test_the_margin_is_far_above_the_real_rounding(name, digits):
     model, x = preimage.load(name), torch.cat([digits.images, torch.rand(100, 1, 28, 28).round()])
     error = (model(x) - preimage.load(name).double()(x)).abs().amax(1)

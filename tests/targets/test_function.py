@@ -34,7 +34,7 @@ def test_a_function_gets_the_known_figure_and_its_queries_are_counted(access, ta
     # Labels alone cannot settle survivors that are this close to the boundary.
     assert report.status == ("complete" if access == "scores" else "inconclusive")
     assert report.queries == sum(sent)
-    assert f"only queries, for {access}" in report.verdict
+    assert f"only queries to rely on, which gave {access}" in report.verdict
     assert sum(attack["broke"] for attack in report.attacks) == 6
 
 

@@ -76,7 +76,7 @@ def _beats_bpda(data: str) -> Callable[[float], list[Comparison]]:
 def _atlas_beats_the_paper(data: str, black_box: str, white_box: str) -> Claim:
     best = max(row[0] for row in tables.WHITE_BOX[data].values())
     return Claim(
-        f"Ours: `{data}-linf` beats the paper's method in Table {black_box}, "
+        f"Ours: the L∞ atlas of {data} beats the paper's method in Table {black_box}, "
         f"and with its proved accuracy in Table {white_box}",
         lambda radius: [
             *_black_box(data, None, ATLAS_LINF)(radius),
@@ -87,7 +87,7 @@ def _atlas_beats_the_paper(data: str, black_box: str, white_box: str) -> Claim:
 
 def _unseen(data: str, threat: str) -> Claim:
     pair = tuple(Cell(data, column, cells.AUDIT, threat) for column in (ATLAS_LINF, PGD_TRAINED))
-    text = f"Inversion (`{data}-linf`) beats adversarial training at `{threat}`, new to both"
+    text = f"The L∞ atlas of {data} beats adversarial training at `{threat}`, new to both"
     return Claim(text, lambda _: [(pair[0], pair[1])], False)
 
 
@@ -127,7 +127,7 @@ CLAIMS = [
         lambda radius: [(Cell(MNIST, GAN, cells.LOSSES, linf(radius)), 90.0)],
     ),
     *(_unseen(data, threat) for data, both in tables.UNSEEN_THREATS.items() for threat in both),
-    Claim("Ours: `mnist-linf` beats the paper's method in Table I", _black_box_pgd(ATLAS_LINF)),
+    Claim("Ours: the L∞ atlas of mnist beats the paper's method in Table I", _black_box_pgd(ATLAS_LINF)),
     _atlas_beats_the_paper(MNIST, "II", "IV"),
     _atlas_beats_the_paper(FASHION, "III", "V"),
 ]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from preimage import zoo
+from preimage.models.catalogue import BUNDLED
 from preimage.models.loader import load
 
 GAN, PUBLISHED, DEFENSE_GAN = "gan", "gan-published", "defense-gan"
@@ -39,6 +40,9 @@ def build(data: str, column: str) -> nn.Module:
     """The column's model for `mnist` or `fashion-mnist`, from bundled weights."""
     if column in (GAN, PUBLISHED):
         return load(f"{data}-gan", solver="fast" if column == GAN else "paper")
+    if (data, column) == ("fashion-mnist", ATLAS_LINF):
+        # The paper inverts in pixels, and the model of that name has an encoder.
+        return load(BUNDLED / "paper" / "fashion-mnist-linf.safetensors")
     if column in ATLASES:
         return load(data if column == ATLAS_L2 else f"{data}-linf")
     if column == DEFENSE_GAN:

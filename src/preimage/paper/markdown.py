@@ -33,6 +33,8 @@ Alirezaei and Tasdizen. This page was written by `{command}`.
 - **The published solver** (200 steps from 10 starts for each class) judges the attacked images of
   its column. Its substitutes and its PGD query the fast solver, on the same generator.
 - **The audit** has standard effort, except on Defense-GAN, where it is quick.
+- **The atlases** invert in pixels, as the paper does. So on Fashion-MNIST the L∞ atlas is not
+  `fashion-mnist-linf`, which has an encoder and proves more at 0.1.
 - **PGD training** is for the threat of the L∞ atlas: 0.3 on MNIST, and 0.1 on Fashion-MNIST. The
   paper does not say which adversarial training its white-box tables use; its figures stand in the
   FGSM column.

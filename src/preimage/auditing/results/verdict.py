@@ -52,7 +52,7 @@ def verdict(report: Report, classes: int, doubt: Check | None, cause: str | None
     end = (
         ""
         if report.access == "gradients"
-        else f" The audit could trust only queries, for {report.access}."
+        else f" The audit had only queries to rely on, which gave {report.access}."
     )
     if not report.finished:
         return start + "Nothing is known about the model's robustness."
