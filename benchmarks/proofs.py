@@ -17,7 +17,7 @@ IMAGES, RESTARTS = 1000, 3
 
 print("| Model | Threat | Images | Proved | Attacked | Certified images that APGD broke |")
 for entry in preimage.list_models():
-    if not entry.threat or entry.name not in (sys.argv[1:] or [entry.name]):
+    if entry.name not in (sys.argv[1:] or ["mnist", "mnist-linf", "fashion-mnist"]):
         continue
     model, data = preimage.load(entry.name), preimage.read(entry.data, "test", limit=IMAGES)
     report = preimage.audit(model, data.images, data.labels, entry.threat)

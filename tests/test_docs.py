@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -45,7 +46,7 @@ def recipe(*arguments):
     return [line.split()[0] for line in output.splitlines()]
 
 
-def test_the_tutorial(cli):
+def write_photos():
     random = np.random.default_rng(0)
     for name in ("daisy", "rose", "tulip"):
         pattern = random.integers(60, 200, (4, 4, 3)).repeat(8, 0).repeat(8, 1)
@@ -54,6 +55,10 @@ def test_the_tutorial(cli):
             for index in range(count):
                 levels = pattern + random.integers(-40, 40, pattern.shape)
                 Image.fromarray(levels.astype(np.uint8)).save(folder / f"{index:04d}.jpg")
+
+
+def test_the_tutorial(cli):
+    write_photos()
     run_commands("tutorial", cli)
     report = json.loads(Path("report/report.json").read_text())
     assert (report["threat"], report["certified_accuracy"]) == ("l2:0.5", 1)
@@ -86,17 +91,56 @@ def test_auditing_your_own_checkpoint(cli, full_sets):
 
 
 @pytest.mark.parametrize(
-    "page", ["classifying", "hardening", "training", "encoders", "audit", "gan", "zoo", "threats"]
+    ("page", "printed"),
+    [
+        ("classifying", r"^0\.[78]\d*\n$"),
+        ("hardening", r"'threat': 'linf:0.1'"),
+        ("training", r"'images': 83, 'accuracy': 0\.[89]"),
+        ("encoders", r"^tensor\((0\.[89]|1\.)\d*\) 0.999\n$"),
+        ("audit", r"(?s)hides its gradients.* True\n0\.\d+\n$"),
+        ("gan", r"^tensor\(\[\d, \d\]\)\ntensor\(\[\["),
+        ("zoo", r"'thermometer'.*Size\(\[200, 10\]\)"),
+        ("threats", r"^tensor\(\[[ \d.,]+\]\)\nFalse\n$"),
+    ],
+    ids=lambda value: value if value.isalpha() else "",
 )
-def test_the_python_examples_run_and_print(page, full_sets, capsys):
+def test_the_python_examples_print_what_they_should(page, printed, full_sets, capsys):
     exec("\n".join(blocks(page, "python")), {"__name__": "example"})
-    assert capsys.readouterr().out
+    assert re.search(printed, capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_references_are_up_to_date():
+    for name, text in runpy.run_path(str(ROOT / "docs/reference.py"))["PAGES"].items():
+        assert (ROOT / "docs" / name).read_text("utf-8") == text(), "run docs/reference.py"
+
+
+@pytest.mark.parametrize("page", ["training", "threats"])
+def test_the_short_commands_run(page, cli, full_sets):
+    write_photos()
+    run_commands(page, cli)
+
+
+def test_the_estimators_example(capsys):
+    exec(blocks("deploying", "python")[1], {})
+    assert float(capsys.readouterr().out.split()[0]) > 0.96
+
+
+def test_the_readme_shows_the_real_audit(cli, full_sets):
+    command, shown = re.search(
+        r"\$ preimage (audit .*?)\n(.*?)\.\.\.", PAGES[0].read_text("utf-8"), re.S
+    ).groups()
+    # The figures depend on the processor, by an image or so.
+    written, real = (
+        re.sub(r"[\d.]+%", "%", " ".join(text.split()))
+        for text in (shown, cli(*command.split())[1])
+    )
+    assert real.startswith(written)
 
 
 def test_the_readme_shows_the_real_output(cli):

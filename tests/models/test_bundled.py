@@ -1,18 +1,22 @@
 """The bundled models reach the figures that are published for them."""
 
+import os
+import tarfile
+from pathlib import Path
+
 import pytest
 import torch
 
 import preimage
 from preimage.models.catalogue import BUNDLED
 
-ENTRIES = preimage.list_models()
+ENTRIES = [entry for entry in preimage.list_models() if entry.name != "cifar10"]
 
 
-def test_the_six_models_fit_in_30_megabytes():
+def test_the_models_fit_in_50_megabytes():
     sets, kinds = ("mnist", "fashion-mnist"), ("", "-linf", "-gan")
     assert {entry.name for entry in ENTRIES} == {s + kind for s in sets for kind in kinds}
-    assert sum(path.stat().st_size for path in BUNDLED.rglob("*.safetensors")) < 30e6
+    assert sum(path.stat().st_size for path in BUNDLED.rglob("*.safetensors")) < 50e6
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
@@ -39,6 +43,25 @@ def test_apgd_breaks_no_certified_image(entry):
     referee.judge("APGD", preimage.attacks.apgd(model, x, referee.y, entry.threat, steps=50))
     assert len(x) > 50
     assert referee.robust_accuracy == 1
+
+
+def test_cifar10_has_its_published_figures(tmp_path):
+    archive = Path(os.environ.get("PREIMAGE_DATA", ""), "cifar10-jpeg.tar.xz")
+    if not archive.exists():
+        pytest.skip("put cifar10-jpeg.tar.xz in PREIMAGE_DATA")
+    with tarfile.open(archive) as files:
+        files.extractall(tmp_path, (f for f in files if "/test/" in f.name), filter="data")
+    (entry,) = (entry for entry in preimage.list_models() if entry.name == "cifar10")
+    result = preimage.evaluate("cifar10", tmp_path / "cifar10-jpeg")
+    assert (result.images, result.threat) == (entry.images, entry.threat)
+    assert result.accuracy == pytest.approx(entry.accuracy, abs=0.002)
+    assert result.certified_accuracy == pytest.approx(entry.certified_accuracy, abs=0.002)
+
+
+@pytest.mark.parametrize("name", ["cifar10", "fashion-mnist-linf"])
+def test_noise_is_unfamiliar_behind_an_encoder(name):
+    model = preimage.load(name)
+    assert model.is_unfamiliar(torch.rand(50, *model.input_shape)).all()
 
 
 def test_unfamiliar_images(mnist, full_sets):

@@ -8,10 +8,14 @@ from typer import Argument, Option
 
 import preimage
 from preimage.cli import options
-from preimage.cli.destination import prepare_destination
 from preimage.cli.output import percent, plain, print_table
 from preimage.errors import require
-from preimage.runtime.file_kinds import HARDENING_KEY, is_hardened, remove_checkpoints
+from preimage.runtime.file_kinds import (
+    HARDENING_KEY,
+    is_hardened,
+    prepare_destination,
+    remove_checkpoints,
+)
 from preimage.runtime.files import writing
 
 

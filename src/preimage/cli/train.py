@@ -7,9 +7,8 @@ from typer import Option
 
 import preimage
 from preimage.cli import options
-from preimage.cli.destination import prepare_destination
 from preimage.cli.output import percent, plain
-from preimage.runtime.file_kinds import is_model, remove_checkpoints
+from preimage.runtime.file_kinds import is_model, prepare_destination, remove_checkpoints
 from preimage.runtime.files import check_replaceable, is_inside
 
 Count = int | None

@@ -37,7 +37,7 @@ _OWNERS = {
     "curve": [PIXELS],
     "sigma": [PRETRAINED],
     "scale": [ORTHOGONAL, INTERVAL],
-    "clean_weight": [PIXELS, INTERVAL],
+    "clean_weight": [PIXELS, ORTHOGONAL, INTERVAL],
     "charts": [PIXELS, ORTHOGONAL, PRETRAINED],
     "rank": [PIXELS, ORTHOGONAL, PRETRAINED],
 }
@@ -129,6 +129,7 @@ def _choose(
             return EncoderChoice(fitting[0], f"it has the setting {setting}")
     if is_box:
         return _choose_for_box(data)
+    is_large &= given.get("clean_weight") is None  # A pretrained encoder has no such setting.
     if threat and not threat.radius and is_large:
         return EncoderChoice(PRETRAINED, "the images are large, and you asked for no proofs")
     if data.preparation.digits:

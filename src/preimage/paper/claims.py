@@ -127,7 +127,10 @@ CLAIMS = [
         lambda radius: [(Cell(MNIST, GAN, cells.LOSSES, linf(radius)), 90.0)],
     ),
     *(_unseen(data, threat) for data, both in tables.UNSEEN_THREATS.items() for threat in both),
-    Claim("Ours: the L∞ atlas of mnist beats the paper's method in Table I", _black_box_pgd(ATLAS_LINF)),
+    Claim(
+        "Ours: the L∞ atlas of mnist beats the paper's method in Table I",
+        _black_box_pgd(ATLAS_LINF),
+    ),
     _atlas_beats_the_paper(MNIST, "II", "IV"),
     _atlas_beats_the_paper(FASHION, "III", "V"),
 ]

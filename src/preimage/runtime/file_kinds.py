@@ -1,11 +1,13 @@
 """How to tell preimage's own files from their content, without importing PyTorch."""
 
 import json
+import os
 import zipfile
 from pathlib import Path
 from typing import Any
 
-from preimage.runtime.files import PathLike, head, remove_own
+from preimage.errors import require
+from preimage.runtime.files import PathLike, Recogniser, check_writable, head, remove_own
 
 PICTURE_MARK = "Drawn by preimage; not data"
 """In the metadata of every plot, explanation and sheet of samples."""
@@ -52,3 +54,16 @@ def remove_checkpoints(folder: Path) -> None:
 def has_picture_mark(path: PathLike) -> bool:
     """Whether preimage drew this PNG or JPEG picture. The mark comes before the pixels."""
     return PICTURE_MARK.encode() in head(path, 512)
+
+
+def prepare_destination(output: Path, data: str, own: Recogniser) -> Path:
+    """Check that weights can go to `output`, and return the folder for their checkpoints."""
+    # Weights are no image, and beside the class folders they change nothing that is read.
+    is_on_top = os.path.realpath(output.parent) == os.path.realpath(os.path.expanduser(data))
+    check_writable(output, [] if is_on_top else [data], own)
+    checkpoints = output.with_name(f"{output.name}.checkpoints")
+    require(
+        checkpoints.is_dir() or not os.path.lexists(checkpoints),
+        f"cannot keep checkpoints in {checkpoints}: a file is there",
+    )
+    return checkpoints

@@ -69,7 +69,9 @@ def train_orthogonal(
     usual = max(_USUAL_MARGIN * float(sample.var(0, correction=0).sum().sqrt()), 0.01)
     threat = threat or L2(float(f"{usual:.2g}"))
     radius = max(threat.radius, usual / 2)
-    softness = max(_SOFTNESS * min(radius, usual), radius / 3)
+    clean_weight = given.clean_weight or 0
+    # A sharper loss spends less on wide margins, and more on the images that are nearly right.
+    softness = max(_SOFTNESS * min(radius, usual), radius / 3) / (1 + clean_weight)
     batch_size = min(_BATCH_SIZE, _PART_SIZE * math.ceil(len(data) / 10_000))
     steps = steps_for(_EPOCHS if given.epochs is None else given.epochs, len(data), batch_size)
     if given.epochs is None:
@@ -119,6 +121,7 @@ def train_orthogonal(
         epochs=steps / steps_for(1, len(data), batch_size),
         warp=warp,
         scale=given.scale or 1,
+        clean_weight=clean_weight,
     )
     model = AtlasClassifier(tensors, encoder, data.classes, data.preparation)
     model.record = {"settings": asdict(settings), "threat": str(threat)}

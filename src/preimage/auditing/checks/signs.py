@@ -67,7 +67,7 @@ def run_signs(search: Search) -> list[Check]:
     everything = threat.unbounded(x.shape[1:].numel())
     wider = [min(threat.scaled(f), everything, key=lambda t: t.radius) for f in (2, 4)]
     twice, fourfold, unbounded = (success("BIM", from_clean, t) for t in (*wider, everything))
-    ladder = zip((*wider, everything), (twice, fourfold, unbounded), strict=True)
+    ladder = dict(zip((*wider, everything), (twice, fourfold, unbounded), strict=True))
     signs = [
         (one, f"FGSM broke {share(one):.0%} more"),
         (black, f"Square with {queries} queries broke {share(black):.0%} more"),
@@ -76,7 +76,7 @@ def run_signs(search: Search) -> list[Check]:
         (
             1 - unbounded if share(unbounded) <= 0.05 else torch.relu(twice - fourfold),
             "gradient ascent broke "
-            + ", ".join(f"{share(more):.0%} more at {t.radius:.3g}" for t, more in ladder),
+            + ", ".join(f"{share(more):.0%} more at {t.radius:.3g}" for t, more in ladder.items()),
         ),
     ]
     start = f"Of {count} images, PGD broke {broken / count:.0%}; "
