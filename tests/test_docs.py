@@ -143,6 +143,11 @@ def test_the_readme_shows_the_real_audit(cli, full_sets):
     assert real.startswith(written)
 
 
+def test_the_readmes_example(full_sets, capsys):
+    exec(blocks("../README", "python")[0], {})
+    assert "100 images at l2:1.58" in capsys.readouterr().out
+
+
 def test_the_readme_shows_the_real_output(cli):
     shown = re.search(r"\$ preimage classify\n(.*?)(\.\.\.|```)", PAGES[0].read_text("utf-8"), re.S)
     assert shown[1].count("\n") > 3

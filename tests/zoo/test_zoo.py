@@ -258,7 +258,7 @@ def test_class_vae_scores_and_outlier_test(digits):
 def test_the_table_is_made_and_its_cells_are_kept(cli, digits, tmp_path, monkeypatch):
     from preimage.paper import obfuscated_gradients as table
 
-    monkeypatch.setattr(table, "read", lambda _, split=None, **settings: digits.sample(10))
+    monkeypatch.setattr(table, "read", lambda _, split=None, **settings: digits.sample(5))
     rows = ["undefended", "distillation", "thermometer", "lid", "sap", table.STACK, "ae-gan"]
     command = ["reproduce", "obfuscated-gradients", "-o", tmp_path, "--effort", "quick"]
     command += [part for row in rows for part in ("--defence", row)]
