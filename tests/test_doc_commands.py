@@ -57,7 +57,7 @@ def _stand_ins(tmp_path, monkeypatch, full_sets):
     monkeypatch.setattr(pretrained_trainer, "_RADIUS_DRAWS", 8)
     random = np.random.default_rng(0)
     for name in CLASSES:
-        for index, split in enumerate(["train"] * 4 + ["test"]):
+        for index, split in enumerate(["train"] * 8 + ["test"]):
             (folder := Path("photos", split, name)).mkdir(parents=True, exist_ok=True)
             coarse = Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8))
             coarse.resize((70, 70)).save(folder / f"{index}.jpg")
