@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -44,10 +43,6 @@ def classify(
 ) -> None:
     """Label images, each with its runner-up and proved radius."""
     require(not (as_json and as_csv), "choose one of --json and --csv")
-    # oneDNN keeps a kernel for each shape of product, and proofs make new shapes without end. The
-    # library leaves this alone: so small a cache would slow the other networks of its process.
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "32")
     loaded = preimage.load(
         model, device=device, solver=solver, steps=steps, starts=starts, beta=beta
     )
