@@ -71,6 +71,5 @@ def _sweep_passes(search: Search) -> int:
     return len(colours) * len(places) + 2 * _PLACES * _STEPS
 
 
-PATCH_SWEEP = Stage(
-    "solid patches", _sweep, lambda search: isinstance(search.threat, Patch), _sweep_passes, 0.25
-)
+# Every survivor gets it: the gradient says little about which of them a solid patch will break.
+PATCH_SWEEP = Stage("solid patches", _sweep, lambda s: isinstance(s.threat, Patch), _sweep_passes)
