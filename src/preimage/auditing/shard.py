@@ -27,6 +27,7 @@ from preimage.auditing.stages.queries import nearer
 from preimage.auditing.stages.search import Search
 from preimage.auditing.stages.spatial import try_random_poses
 from preimage.errors import BrokenCertificate
+from preimage.runtime.memory import release_freed_memory
 from preimage.shards.result_store import Result
 from preimage.targets.model_state import all_seeded
 from preimage.targets.target import Access, OutOfQueries
@@ -56,6 +57,7 @@ def audit_shard(job: Job, number: int, images: Shard, cap: float) -> Result:
     """Attack the `images` in at most `cap` queries. Shard 0 also bears the five signs."""
     (x, y), index = images.take(), images.index
     target, asked = job.target, job.queries
+    release_freed_memory()
     with all_seeded(job.settings.seed, "shard", number), target.allowed(cap):
         own = job if job.has_radius else job.at(job.threat.scaled(0))
         search = Search(own, own.referee(x, y), job.pool)
