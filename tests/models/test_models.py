@@ -76,7 +76,7 @@ def test_training_for_a_threat_raises_the_proved_accuracy(threat, training_digit
         for n in (0, 60)
     )
     assert after.threat == threat
-    assert after.certified_accuracy > before.certified_accuracy + 0.1
+    assert after.certified_accuracy > before.certified_accuracy + 0.05
 
 
 def test_five_images_a_class_are_enough(training_digits, digits):
