@@ -57,7 +57,8 @@ def audit_shard(job: Job, number: int, images: Shard, cap: float) -> Result:
     """Attack the `images` in at most `cap` queries. Shard 0 also bears the five signs."""
     (x, y), index = images.take(), images.index
     target, asked = job.target, job.queries
-    release_freed_memory()
+    if number:
+        release_freed_memory()
     with all_seeded(job.settings.seed, "shard", number), target.allowed(cap):
         own = job if job.has_radius else job.at(job.threat.scaled(0))
         search = Search(own, own.referee(x, y), job.pool)
