@@ -28,7 +28,7 @@ for count in (10_000, 100_000):
         used = cli("classify", write_digits(Path(folder), count))
         show(f"classify on {count:,} files, using {used.cores:.1f} cores", used)
 
-few, many = audit(500), audit(5000)
+few, many = audit(1000), audit(10_000)
 print(f"Ten times the images take {many.seconds / few.seconds:.1f} times as long.")
 
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
