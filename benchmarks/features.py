@@ -161,7 +161,8 @@ def own_data() -> None:
 
 def deploying() -> None:
     file = work / "model.onnx"
-    peer = partial(torch.onnx.export, madry().eval(), (digits.images[:2],), file, verbose=False)
+    theirs = madry().eval(), (digits.images[:2],), work / "madry.onnx"
+    peer = partial(torch.onnx.export, *theirs, verbose=False)
     ours, line = partial(preimage.export, mnist, file), ["export", "mnist", "-o", file]
     ours()  # Whichever came first would pay for importing the exporter.
     row("export: `mnist`", ours, "exporting Madry's network", peer, line)

@@ -44,11 +44,11 @@ def test_hidden_gradients_are_found_named_and_bypassed(disguise, net, batch):
     assert report.clean_accuracy > 0.8
     assert report.robust_accuracy <= 0.02
     assert report.masked == (report.plain_accuracy > 0.2)
-    if not report.masked:  # Nothing is diagnosed until an image survives.
-        report = quick(disguise(net).eval(), batch)
-    assert any(disguise.blamed in finding.cause for finding in report.findings)
     if report.masked:
         assert any(check.fired for check in report.checks)
+    else:  # Nothing is diagnosed until an image survives.
+        report = quick(disguise(net).eval(), batch)
+    assert any(disguise.blamed in finding.cause for finding in report.findings)
 
 
 @pytest.mark.parametrize("threat", ["linf:0.3", "linf:0.05", "l2:1", "linf:0"])

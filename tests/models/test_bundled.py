@@ -22,8 +22,9 @@ def test_the_models_fit_in_50_megabytes():
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
 def test_accuracy_on_the_bundled_sample(entry):
     result = preimage.evaluate(entry.name, BUNDLED / "samples" / f"{entry.data}.npz")
-    assert result.accuracy == pytest.approx(entry.accuracy, abs=0.05)
-    assert result.certified_accuracy == pytest.approx(entry.certified_accuracy, abs=0.07)
+    # Three standard errors of a sample of this size.
+    assert result.accuracy == pytest.approx(entry.accuracy, abs=0.06)
+    assert result.certified_accuracy == pytest.approx(entry.certified_accuracy, abs=0.08)
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
