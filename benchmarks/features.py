@@ -48,7 +48,7 @@ def row(name: str, ours: Call, peer: str = "", theirs: Call | None = None, line:
         name,
         shown(taken),
         peer,
-        *([shown(other), f"{other / taken:.1f}×"] if other else "  "),
+        *([shown(other), f"{other / taken:.2f}×"] if other else "  "),
     ]
     used = line and cli(*line)
     cells += [shown(used.seconds), f"{used.megabytes:.0f} MB"] if used else "  "
@@ -78,10 +78,7 @@ def start_up() -> None:
 
 
 def labels_and_proofs() -> None:
-    x, y, network = digits.images, digits.labels, madry().eval()
-    for count in (1, 10_000):
-        theirs = partial(in_batches, network, x[:count])
-        row(f"scores: {count:,} MNIST", partial(mnist, x[:count]), "Madry's network", theirs)
+    x, y = digits.images, digits.labels
     for name, threat, counts in [
         ("mnist", "l2:1.58", (1, 1000)),
         ("mnist-linf", "linf:0.3", (200,)),
@@ -259,7 +256,7 @@ def reproducing() -> None:
 
 GROUPS = {
     "start-up": start_up,
-    "scores certify radius GAN": labels_and_proofs,
+    "certify radius GAN": labels_and_proofs,
     "predict": many_classes,
     "classify read explain": files,
     "train": own_data,

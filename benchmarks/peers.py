@@ -31,7 +31,7 @@ def three_epochs(data: preimage.Data) -> None:
 def adversarial_epoch(network: nn.Module, data: preimage.Data, radius: float) -> None:
     import foolbox
 
-    network, attack = copy.deepcopy(network), foolbox.attacks.LinfPGD(0.3, steps=8)
+    network, attack = copy.deepcopy(network), foolbox.attacks.LinfPGD(rel_stepsize=0.3, steps=8)
     optimizer = torch.optim.Adam(network.requires_grad_().parameters())
     model = foolbox.PyTorchModel(network.eval(), (0, 1))
     for batch in torch.randperm(len(data)).split(64):
