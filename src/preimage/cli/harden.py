@@ -42,7 +42,7 @@ def harden(
     audit_images: Annotated[
         int | None, Option(help="Images held out for the two audits; 0 skips them.")
     ] = None,
-    classes: Annotated[str | None, Option(help="The classes in score order, as for audit.")] = None,
+    classes: options.Classes = None,
     size: options.Size = None,
     bits: options.Bits = None,
     split: options.Split = "train",

@@ -36,6 +36,7 @@ Workers = Annotated[
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run on this dask.distributed cluster.")
 ]
+Classes = Annotated[str | None, Option(help="The classes in score order, as for audit.")]
 Size = Annotated[str | None, Option(metavar="HxW", help="Resize the images to this.")]
 Bits = Annotated[
     int | None, Option(help="How many bits 16-bit images use, if their metadata does not say.")

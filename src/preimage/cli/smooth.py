@@ -22,7 +22,7 @@ def smooth(
     clip: Annotated[bool, Option("--clip", help="Bring noisy images back into [0, 1].")] = False,
     max_draws: Annotated[int, Option(help="The most noisy copies for one proof.")] = 2000,
     confidence: Annotated[float, Option(help="Of each image's proof.")] = 0.999,
-    classes: Annotated[str | None, Option(help="The classes in score order, as for audit.")] = None,
+    classes: options.Classes = None,
     size: options.Size = None,
     bits: options.Bits = None,
     split: options.Split = "test",

@@ -153,14 +153,13 @@ def _choose_for_box(data: Data) -> EncoderChoice:
         return EncoderChoice(PIXELS, "the images are too small for any other")
     if len(data) < _LEAST_IMAGES:
         return EncoderChoice(PIXELS, f"{len(data)} images are too few to train a network on")
-    accuracy, skill, _ = _nearest_neighbours(data)
     with seeded("two tones"):
-        is_line_art = is_two_tone(data.images.flatten(1))
-    if is_line_art and skill >= _SERVES_SHAPES:
+        if not is_two_tone(data.images.flatten(1)):
+            return EncoderChoice(INTERVAL, "the threat is L∞, and the images have many greys")
+    accuracy, skill, _ = _nearest_neighbours(data)
+    if skill >= _SERVES_SHAPES:
         return EncoderChoice(PIXELS, "the images are aligned shapes in two tones")
-    if is_line_art:
-        return EncoderChoice(INTERVAL, f"in pixels only {accuracy:.0%} {_NEIGHBOURS_AGREE}")
-    return EncoderChoice(INTERVAL, "the threat is L∞, and the images have many greys")
+    return EncoderChoice(INTERVAL, f"in pixels only {accuracy:.0%} {_NEIGHBOURS_AGREE}")
 
 
 def _nearest_neighbours(data: Data) -> tuple[float, float, bool]:

@@ -1,7 +1,7 @@
 """What images pass through before they meet the charts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn import functional
 from preimage.runtime.kernels import full_precision
 from preimage.threats import Threat
 
+GREY = 0.5
 _BATCH_SIZE = 64
 
 
@@ -66,3 +67,25 @@ def in_batches(network: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     parts = [(functional.pad(x, padding) if any(padding) else x).split(_BATCH_SIZE) for x in inputs]
     with full_precision(inputs[0].device):
         return torch.cat([network(*part) for part in zip(*parts, strict=True)])[:count]
+
+
+def descend_to(
+    encoder: Encoder,
+    features: Tensor,
+    start: Tensor | None,
+    shape: Sequence[int],
+    steps: int,
+    move: Callable[[Tensor, int], Tensor],
+) -> Tensor:
+    """Images that lower ½‖E(x) − features‖², from `start` or else from grey.
+
+    `move` turns the gradient and the number of a step into that step.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        wanted = features.clone()
+        x = wanted.new_full((len(wanted), *shape), GREY) if start is None else start
+        for index in range(steps):
+            reached = encoder(x := x.clone().requires_grad_())
+            (slope,) = torch.autograd.grad(reached, x, reached.detach() - wanted)
+            x = (x.detach() - move(slope, index)).clamp(0, 1)
+    return x

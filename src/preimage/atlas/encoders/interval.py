@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from preimage.atlas.charts import UNIT_ROUNDOFF
-from preimage.atlas.encoders.base import Encoder, in_batches
+from preimage.atlas.encoders.base import Encoder, descend_to, in_batches
 from preimage.errors import require
 from preimage.runtime.kernels import convolution, linear
 from preimage.threats import L1, L2, Linf
@@ -105,15 +105,12 @@ class Interval(nn.Module, Encoder):
 
     def images(self, features: Tensor, labels: Tensor, start: Tensor | None) -> Tensor:
         """Descends ‖E(x) − features‖², by steps that shrink to nothing."""
-        with torch.inference_mode(False), torch.enable_grad():
-            wanted = features.clone()
-            x = wanted.new_full((len(wanted), *self.shape), 0.5) if start is None else start
-            for index in range(_DESCENT_STEPS):
-                reached = self(x := x.clone().requires_grad_())
-                (slope,) = torch.autograd.grad(reached, x, reached.detach() - wanted)
-                slope /= slope.square().mean((1, 2, 3), keepdim=True).sqrt() + 1e-20
-                x = (x.detach() - _FIRST_STEP * (1 - index / _DESCENT_STEPS) * slope).clamp(0, 1)
-        return x
+
+        def move(slope: Tensor, index: int) -> Tensor:
+            size = slope.square().mean((1, 2, 3), keepdim=True).sqrt() + 1e-20
+            return _FIRST_STEP * (1 - index / _DESCENT_STEPS) * (slope / size)
+
+        return descend_to(self, features, start, self.shape, _DESCENT_STEPS, move)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         names = "shape", "ramps", "convolutions", "features"

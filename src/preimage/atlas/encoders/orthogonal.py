@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from preimage.atlas.charts import UNIT_ROUNDOFF
-from preimage.atlas.encoders.base import Encoder, in_batches
+from preimage.atlas.encoders.base import GREY, Encoder, descend_to, in_batches
 from preimage.errors import require
 from preimage.runtime.kernels import linear
 from preimage.threats import L2
 
-GREY = 0.5
 _FIRST_GRID = 16
 _FOLDED_ONE_IN = 4
 _MOST_ACTIVATIONS = 10_000_000
@@ -119,14 +118,7 @@ class Orthogonal(nn.Module, Encoder):
 
     def images(self, features: Tensor, labels: Tensor, start: Tensor | None) -> Tensor:
         """Descends ½‖E(x) − features‖², whose slope of at most 1 makes whole steps safe."""
-        with torch.inference_mode(False), torch.enable_grad():
-            wanted = features.clone()
-            x = wanted.new_full((len(wanted), *self.shape), GREY) if start is None else start
-            for _ in range(_DESCENT_STEPS):
-                reached = self(x := x.clone().requires_grad_())
-                (step,) = torch.autograd.grad(reached, x, reached.detach() - wanted)
-                x = (x.detach() - step).clamp(0, 1)
-        return x
+        return descend_to(self, features, start, self.shape, _DESCENT_STEPS, lambda slope, _: slope)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         names = "shape", "widths", "depths", "dense"

@@ -48,11 +48,12 @@ def train_atlas(
     clean_weight = usual_weight if given.clean_weight is None else given.clean_weight
     is_few = len(images) < _FEW_IMAGES
     batch_size = _SMALL_BATCH_SIZE if is_few else _BATCH_SIZE
-    steps = steps_for(epochs if given.epochs is None else given.epochs, len(images), batch_size)
-    if given.epochs is None:
-        steps = min(max(steps, _LEAST_STEPS), _MOST_STEPS)
-        if is_few:
-            steps = _TRIAL_STEPS if run.is_trial else _LEAST_STEPS
+    if given.epochs is not None:
+        steps = steps_for(given.epochs, len(images), batch_size)
+    elif is_few:
+        steps = _TRIAL_STEPS if run.is_trial else _LEAST_STEPS
+    else:
+        steps = min(max(steps_for(epochs, len(images), batch_size), _LEAST_STEPS), _MOST_STEPS)
 
     weights = ChartWeights(start)
     variance = (curve(probe) - start.mean).square().sum(1).mean()
